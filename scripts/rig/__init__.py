@@ -1,0 +1,1 @@
+"""Runs vLLM's sources, tests and engine on a CPU. See docs/testing.md."""
