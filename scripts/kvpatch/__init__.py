@@ -1,0 +1,3 @@
+"""Apply, verify and maintain the KV-cache patch series for vLLM."""
+
+__version__ = "0.1.0"

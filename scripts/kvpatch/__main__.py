@@ -1,0 +1,5 @@
+import sys
+
+from kvpatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,70 @@
+"""The vLLM releases that have a series: the table in patches/pins."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.tables import read_rows
+
+BUNDLED = Path(__file__).resolve().parent / "patches"
+
+
+@dataclass(frozen=True)
+class Pin:
+    version: str
+    sha256: str
+    folder: Path
+    """patches/v<version>, which holds `series` and the patch files."""
+
+    @property
+    def work_tree(self) -> Path:
+        """.work/v<version> in the checkout that holds this pin."""
+        if self.folder.parent == BUNDLED:
+            raise KvpatchError(
+                Exit.USAGE,
+                "this command edits the series: run it in a clone of the project "
+                "with KVPATCH_PATCHES=patches",
+            )
+        return self.folder.parents[1] / ".work" / self.folder.name
+
+
+def patches_dir() -> Path:
+    """Return $KVPATCH_PATCHES, the wheel's own patches, or the checkout's."""
+    if path := os.environ.get("KVPATCH_PATCHES"):
+        return Path(path).resolve()
+    return BUNDLED if BUNDLED.is_dir() else BUNDLED.parents[2] / "patches"
+
+
+def all_pins() -> list[Pin]:
+    """Return every pin, the main one first."""
+    table = patches_dir() / "pins"
+    pins = []
+    for number, row in read_rows(table):
+        match = re.fullmatch(r"(\d[\w.]*)\s+([0-9a-fA-F]{64})", row)
+        if not match:
+            raise KvpatchError(
+                Exit.BAD_SERIES,
+                f"{table}:{number}: write a version and a sha256, not {row!r}",
+            )
+        pins.append(Pin(match[1], match[2].lower(), table.parent / f"v{match[1]}"))
+    if not pins:
+        raise KvpatchError(
+            Exit.BAD_SERIES,
+            f"{table} lists no pin: point KVPATCH_PATCHES at a patches folder",
+        )
+    return pins
+
+
+def get_pin(version: str | None = None) -> Pin:
+    """Return the pin of that version, or the main pin."""
+    pins = all_pins()
+    for pin in pins:
+        if version is None or pin.version == version.removeprefix("v"):
+            return pin
+    raise KvpatchError(
+        Exit.UNSUPPORTED,
+        f"there is no series for {version}: "
+        f"use --pin {' or '.join(pin.version for pin in pins)}",
+    )

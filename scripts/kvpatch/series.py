@@ -1,0 +1,105 @@
+"""A pin's patches, in order, with what their messages say about them."""
+
+import email
+import email.policy
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.pins import Pin
+from kvpatch.tables import read_rows
+
+NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
+UPSTREAM_STATUS = re.compile(r"Pending|Fixed upstream in \d+(\.\d+)+")
+_NAME_TRAILER = re.compile(r"^Patch-Name:[ \t]*(.*?)[ \t]*(?:\n|\Z)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    path: Path
+    data: bytes
+    subject: str
+    body: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.subject}\n\n{self.body}".strip() + "\n"
+
+    @property
+    def named_message(self) -> str:
+        """The message of a commit that must remember which patch it is."""
+        last_line = self.body.rpartition("\n")[2]
+        gap = "" if re.match(r"\w+(-\w+)*: ", last_line) else "\n"
+        return f"{self.message}{gap}Patch-Name: {self.name}\n"
+
+    @property
+    def upstream_status(self) -> str | None:
+        return next(iter(self._trailers("Upstream-Status")), None)
+
+    @property
+    def requires(self) -> list[str]:
+        names = " ".join(self._trailers("Requires")).replace(",", " ").split()
+        return [name.removesuffix(".patch") for name in names]
+
+    def _trailers(self, key: str) -> list[str]:
+        return re.findall(rf"^{key}:[ \t]*(.*?)[ \t]*$", self.body, re.MULTILINE)
+
+
+def split_name(message: str) -> tuple[str | None, str]:
+    """Return a commit message's Patch-Name, and the message without it."""
+    names = _NAME_TRAILER.findall(message)
+    return next(iter(names), None), _NAME_TRAILER.sub("", message).strip() + "\n"
+
+
+def parse_patch(path: Path, data: bytes) -> Patch:
+    """Read the message of a `git format-patch` file. The diff is left to git."""
+    if data.partition(b"\n")[0].endswith(b"\r"):
+        data = data.replace(b"\r\n", b"\n")
+    head = re.split(rb"^(?:---\s|diff -|Index: )", data, maxsplit=1, flags=re.M)[0]
+    headers, _, body = head.decode(errors="replace").partition("\n\n")
+    subject = email.message_from_string(headers, policy=email.policy.default)["Subject"]
+    if not subject or head == data:
+        raise KvpatchError(
+            Exit.BAD_SERIES,
+            f"{path} has no subject or no diff: write it with `kvpatch export`",
+        )
+    return Patch(path.stem, path, data, str(subject).strip(), body.strip())
+
+
+def read_series(pin: Pin) -> list[Patch]:
+    """Return a pin's patches in order. A missing `series` means none."""
+    series = pin.folder / "series"
+    patches: dict[str, Patch] = {}
+    for number, row in read_rows(series):
+        name = row.removeprefix("./").removesuffix(".patch")
+        path = pin.folder / f"{name}.patch"
+        problem = None
+        if not NAME.fullmatch(name) or not path.is_file():
+            problem = f"{row!r} is no patch file here: write one file name a line"
+        elif name in patches:
+            problem = f"{name} is listed twice: remove one"
+        else:
+            patch = parse_patch(path, path.read_bytes())
+            if late := [other for other in patch.requires if other not in patches]:
+                problem = f"{name} requires {late[0]}: list that above it"
+            patches[name] = patch
+        if problem:
+            raise KvpatchError(Exit.BAD_SERIES, f"{series}:{number}: {problem}")
+    return list(patches.values())
+
+
+def with_requirements(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
+    """Return the named patches and all that they require, in series order."""
+    wanted = {name.removesuffix(".patch") for name in names}
+    if unknown := sorted(wanted - {patch.name for patch in series}):
+        raise KvpatchError(
+            Exit.USAGE,
+            f"this series has no patch {unknown[0]!r}: `kvpatch list` gives the names",
+        )
+    for patch in reversed(series):
+        if patch.name in wanted:
+            wanted.update(patch.requires)
+    return [patch for patch in series if patch.name in wanted]

@@ -1,0 +1,138 @@
+"""A pristine release as a cached git repository, and trees laid down from it."""
+
+import os
+import shutil
+import subprocess
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.fetch import sdist_path
+from kvpatch.files import cache_dir, locked, temp_path
+from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git, complaint
+from kvpatch.pins import Pin
+from kvpatch.series import Patch
+
+BRANCH = "patched"
+STOCK = "refs/tags/stock"
+
+
+def stock_repo(pin: Pin) -> Path:
+    """Return a bare repository whose tag `stock` is the pin's sdist."""
+    repo = cache_dir() / "stock" / f"{pin.version}-{pin.sha256[:12]}.git"
+    if repo.exists():
+        return repo
+    sdist = sdist_path(pin)
+    repo.parent.mkdir(parents=True, exist_ok=True)
+    with locked(repo.parent):
+        if repo.exists():
+            return repo
+        note(f"unpacking {sdist.name}")
+        git = Git(_empty_folder(temp_path(repo)))
+        git("init", "--quiet", "--bare", "--template=")
+        with subprocess.Popen(
+            ["git", "-c", "pack.compression=1", "fast-import", "--quiet", "--done"]
+            + ["--depth=0"],
+            cwd=git.cwd,
+            env=git.environment(),
+            stdin=subprocess.PIPE,
+        ) as process:
+            assert process.stdin is not None
+            _stream_sdist(sdist, pin.version, process.stdin)
+        if process.returncode:
+            raise KvpatchError(
+                Exit.ENVIRONMENT,
+                f"git can't store {sdist.name}: free some space in {repo.parent}",
+            )
+        os.rename(git.cwd, repo)
+    return repo
+
+
+def _stream_sdist(sdist: Path, version: str, out: IO[bytes]) -> None:
+    """Write the sdist as one commit for `git fast-import`, ignored files and all."""
+
+    def send(command: str, data: bytes) -> None:
+        out.write(os.fsencode(f"{command}\ndata {len(data)}\n") + data + b"\n")
+
+    send(
+        f"commit {STOCK}\ncommitter {AUTHOR_NAME} <{AUTHOR_EMAIL}> 1767225600 +0000",
+        f"vLLM {version}\n".encode(),
+    )
+    with tarfile.open(sdist) as tar:
+        for member in tar:
+            path = member.name.partition("/")[2]
+            if member.issym():
+                send(f"M 120000 inline {path}", os.fsencode(member.linkname))
+            elif file := tar.extractfile(member):
+                mode = "100755" if member.mode & 0o100 else "100644"
+                send(f"M {mode} inline {path}", file.read())
+    out.write(b"done\n")
+
+
+def _empty_folder(path: Path) -> Path:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    return path
+
+
+def commit_series(git: Git, patches: Sequence[Patch]) -> str:
+    """Commit the patches on top of `stock`, moving no ref and touching no file."""
+    index = git.path("kvpatch-index")
+    index.with_suffix(".lock").unlink(missing_ok=True)
+    git = git.with_env(GIT_INDEX_FILE=str(index))
+    tip = git("rev-parse", STOCK)
+    try:
+        git("read-tree", tip)
+        for patch in patches:
+            result = git.attempt(
+                "apply", "--cached", "--whitespace=nowarn", stdin=patch.data
+            )
+            if result.returncode:
+                raise KvpatchError(
+                    Exit.BAD_SERIES,
+                    f"{patch.path} does not apply ({complaint(result)}): "
+                    "mend the patch or its place in the series",
+                )
+            message = patch.named_message.encode()
+            tip = git("commit-tree", git("write-tree"), "-p", tip, stdin=message)
+    finally:
+        index.unlink(missing_ok=True)
+    return tip
+
+
+def lay_down(pin: Pin, dest: Path, patches: Sequence[Patch] = ()) -> Path:
+    """Make `dest` a git tree of the release plus `patches`, one commit each.
+
+    For trees that nobody edits: changes to tracked files in `dest` are lost.
+    Untracked files, such as built kernels, stay.
+    """
+    dest = dest.absolute()
+    dest.parent.mkdir(parents=True, exist_ok=True)
+    with locked(dest.parent):
+        git = open_tree(pin, dest)
+        git("checkout", "--quiet", "--force", "-B", BRANCH, commit_series(git, patches))
+    return dest
+
+
+def open_tree(pin: Pin, dest: Path) -> Git:
+    """Return the tree at `dest`, created as stock if absent. Lock its parent first."""
+    if (dest / ".git").exists():
+        return Git(dest)
+    if dest.exists() and any(dest.iterdir()):
+        raise KvpatchError(
+            Exit.CONFLICT, f"{dest} is not a tree that kvpatch made: move it away"
+        )
+    repo = stock_repo(pin)
+    note(f"laying down {dest}")
+    temp = _empty_folder(temp_path(dest))
+    git = Git(temp)
+    git("clone", "--quiet", "--no-checkout", "--template=", repo, ".")
+    git("remote", "remove", "origin")
+    git("config", "core.autocrlf", "false")
+    (temp / ".git/info").mkdir(exist_ok=True)
+    (temp / ".git/info/attributes").write_text("* -text\n")
+    git("checkout", "--quiet", "-B", BRANCH, STOCK)
+    os.rename(temp, dest)
+    return Git(dest)
