@@ -1,0 +1,61 @@
+"""A KV-cache layout and engine settings, described without any pin's API."""
+
+from dataclasses import dataclass
+from math import lcm
+from typing import Literal
+
+Kind = Literal["full", "mla", "swa", "dflash", "mamba"]
+
+
+@dataclass(frozen=True)
+class Group:
+    """One KV-cache group. `page` is in tokens, before DCP scaling."""
+
+    kind: Kind
+    page: int
+    window: int = 0
+    draft: bool = False
+    """Holds an EAGLE or MTP drafter's KV, which depends on the next tokens."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    groups: tuple[Group, ...]
+    unit: int | None = None
+    """`--prefix-match-unit`."""
+    retention: int | None = 0
+    """The retention interval: 0 is sparse, None is dense."""
+    num_blocks: int = 10_000
+    """The pool, with its null block."""
+    max_batched_tokens: int = 8192
+    max_model_len: int = 1 << 17
+    max_num_seqs: int = 64
+    async_scheduling: bool = False
+    spec_tokens: int = 0
+    lookahead: int = 0
+    """Later tokens that a draft group's KV depends on: 1 for EAGLE, more for
+    multi-module MTP."""
+    dcp: int = 1
+    """Shards the full-attention groups; the others are replicated."""
+    mamba_checkpoints: bool = False
+    """The Mamba backend exports a state from inside a prefill chunk."""
+    shared_prefix_checkpoint: bool = False
+    """`--enable-mamba-shared-prefix-checkpoint`."""
+    kv_events: bool = False
+
+    def span(self, group: Group) -> int:
+        """Tokens that one block-table entry of `group` covers."""
+        return group.page * (self.dcp if group.kind in ("full", "mla") else 1)
+
+    @property
+    def scheduler_block(self) -> int:
+        return lcm(*map(self.span, self.groups))
+
+    @property
+    def has_mamba(self) -> bool:
+        return any(group.kind == "mamba" for group in self.groups)
+
+
+def hybrid(page: int, drafter: Kind = "swa", window: int = 2048) -> tuple[Group, ...]:
+    """Full attention, Mamba and a sliding drafter, all with one page size."""
+    return Group("full", page), Group("mamba", page), Group(drafter, page, window)

@@ -1,0 +1,101 @@
+"""KV connectors for the shadow worker, backed by a store that has everything."""
+
+from dataclasses import dataclass
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    SupportsHMA,
+)
+
+
+@dataclass
+class Offer:
+    """What the store has for a request: its first `end` tokens."""
+
+    end: int
+    is_async: bool = True
+    delay: int = 0
+    fails: bool = False
+
+
+@dataclass
+class Load:
+    name: str
+    tokens: list
+    end: int
+    tables: list
+    targets: list  # (group index, column)
+    is_async: bool
+    delay: int
+    fails: bool
+
+
+@dataclass
+class Loads(KVConnectorMetadata):
+    loads: list
+
+
+class OffloadConnector(KVConnectorBase_V1, SupportsHMA):
+    """Loads the pages past the local hit, by position, as offloading does."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.layout = None
+        self.offers = {}
+        self.loads = []
+
+    def wanted(self, index, column, block, num_local):
+        return column >= num_local // self.layout.span(self.layout.groups[index])
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        offer = self.offers.get(request.request_id)
+        if offer is None or offer.end <= num_computed_tokens:
+            return 0, False
+        return offer.end - num_computed_tokens, offer.is_async
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        if not num_external_tokens:
+            return
+        offer = self.offers.pop(request.request_id)
+        targets = [
+            (index, column)
+            for index, group in enumerate(self.layout.groups)
+            for column, block in enumerate(blocks.blocks[index])
+            if column * self.layout.span(group) < offer.end
+            and not block.is_null
+            and self.wanted(index, column, block, offer.end - num_external_tokens)
+        ]
+        self.loads.append(
+            Load(
+                request.request_id,
+                list(request.all_token_ids),
+                offer.end,
+                blocks.get_block_ids(),
+                targets,
+                offer.is_async,
+                offer.delay * offer.is_async,
+                offer.fails and offer.is_async,
+            )
+        )
+
+    def build_connector_meta(self, scheduler_output):
+        loads, self.loads = self.loads, []
+        return Loads(loads)
+
+    def request_finished_all_groups(self, request, block_ids):
+        return False, None
+
+    def worker_side(self, *args, **kwargs):
+        raise NotImplementedError("the shadow worker runs the loads")
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = worker_side
+
+
+class PrefillConnector(OffloadConnector):
+    """Loads every page that has no hash, as NIXL does; always asynchronous."""
+
+    supports_divergent_local_hybrid_hits = True
+
+    def wanted(self, index, column, block, num_local):
+        return block.block_hash is None
