@@ -4,25 +4,24 @@ import os
 import sys
 from pathlib import Path
 
-from rig import hub, overlay
+from rig import bootstrap, hub, overlay
 from rig.paths import SCRIPTS, cache_dir
 
 
 def variables(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
-    """The variables that choose ``tree``. With ``kernels``, its engine can start."""
+    """The variables that choose `tree`. With `kernels`, its engine can start."""
     cache = cache_dir()
     path = [SCRIPTS / "rig" / "startup", SCRIPTS, *([tree] if tree else [])]
     return {
         overlay.TREE_VARIABLE: str(tree or ""),
         overlay.KERNELS_VARIABLE: str(kernels or ""),
         "PYTHONPATH": os.pathsep.join(map(str, path)),
-        # Bytecode halves the cost of importing vLLM. Keep it out of the trees.
-        "PYTHONDONTWRITEBYTECODE": "",
-        "PYTHONPYCACHEPREFIX": str(cache / "bytecode"),
+        **bootstrap.bytecode_variables(),
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CACHE_ROOT": str(cache / "vllm"),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -35,14 +34,25 @@ def variables(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
 
 
 def for_child(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
-    """The whole environment for a child process that imports ``tree``."""
+    """The whole environment for a child process that imports `tree`."""
     return {**os.environ, **variables(tree, kernels)}
 
 
 def activate(tree: Path, kernels: Path | None = None) -> None:
-    """Make this process, and its children, import vLLM from ``tree``."""
+    """Make this process, and its children, import vLLM from `tree`."""
     os.environ.update(variables(tree, kernels))
     sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"]
     sys.dont_write_bytecode = False
+    sys.path.append(str(tree))  # For the release's package metadata.
     overlay.install()
     overlay.assert_tree()
+
+
+def send_output_to(log: Path) -> None:
+    """Append all that this process and its children print to `log`."""
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    # Fresh objects: the old ones may be a parent's pytest capture.
+    sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
+    sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115

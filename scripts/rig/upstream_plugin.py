@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import pytest
+import zmq
 
 from rig import overlay
 
@@ -20,21 +21,30 @@ def _is_local(host: object) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _refuse_other_hosts(event: str, args: tuple[Any, ...]) -> None:
-    if event in ("socket.connect", "socket.sendto"):
-        if args[0].family not in (socket.AF_INET, socket.AF_INET6):
-            return
-        host = args[1][0]
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        host = args[0]
-    else:
-        return
+def _require_local(host: object) -> None:
     if not _is_local(host):
         raise OSError(f"tests stay on loopback; refused {host}")
 
 
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in ("socket.connect", "socket.sendto"):
+        if args[0].family in (socket.AF_INET, socket.AF_INET6):
+            _require_local(args[1][0])
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        _require_local(args[0])
+
+
 def pytest_configure() -> None:
-    sys.addaudithook(_refuse_other_hosts)
+    """Refuse every connection that would leave this machine."""
+    sys.addaudithook(_audit)
+    connect = zmq.Socket.connect  # ZeroMQ's sockets raise no audit event.
+
+    def connect_locally(self: Any, address: str) -> Any:
+        if address.startswith("tcp://"):
+            _require_local(address.removeprefix("tcp://").rpartition(":")[0])
+        return connect(self, address)
+
+    zmq.Socket.connect = connect_locally  # type: ignore[assignment]
 
 
 def pytest_report_header() -> str:

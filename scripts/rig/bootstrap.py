@@ -1,0 +1,133 @@
+"""From a bare python3 to the one virtual environment that serves every pin.
+
+This module runs before anything is installed: it imports the standard library
+and those parts of kvpatch that need nothing more.
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvpatch.errors import Exit
+from kvpatch.files import locked
+from kvpatch.pins import get_pin
+from rig.paths import SCRIPTS, cache_dir
+
+TORCH = "torch==2.13.0"
+UV = "uv==0.13.15"
+REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+
+
+def enter() -> None:
+    """Run this script again inside the environment, setting that up if need be."""
+    venv = cache_dir() / "venv"
+    stamp = venv / "kvpatch-stamp"
+    recipe = repr((TORCH, get_pin().sha256, REQUIREMENTS.read_text()))
+    digest = hashlib.sha256(recipe.encode()).hexdigest()
+
+    def ready() -> bool:
+        return _python(venv).exists() and stamp.exists() and stamp.read_text() == digest
+
+    if not ready():
+        venv.mkdir(parents=True, exist_ok=True)
+        with locked(venv):
+            if not ready():
+                _install(venv)
+                stamp.write_text(digest)
+    if Path(sys.prefix).resolve() != venv.resolve():
+        python = _python(venv)
+        os.execve(python, [python, *sys.argv], {**os.environ, **bytecode_variables()})
+
+
+def bytecode_variables() -> dict[str, str]:
+    """Cache bytecode, which halves an import of vLLM, but outside the trees."""
+    return {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(cache_dir() / "bytecode"),
+    }
+
+
+@contextmanager
+def step(title: str) -> Iterator[None]:
+    """Show a slow piece of set-up, and how long it took."""
+    print(f"setup: {title}", file=sys.stderr, flush=True)
+    start = time.monotonic()
+    yield
+    seconds = time.monotonic() - start
+    print(f"setup: {title}: done in {seconds:.0f} s", file=sys.stderr, flush=True)
+
+
+def _python(venv: Path) -> Path:
+    return venv / "bin" / "python"
+
+
+def _install(venv: Path) -> None:
+    """Install whatever is missing. An interrupted run goes on from where it was."""
+    python = _python(venv)
+    pip = (python, "-m", "pip", "--disable-pip-version-check")
+    if not (python.exists() and (venv / "bin" / "pip").exists()):
+        with step(f"creating {venv}"):
+            python.unlink(missing_ok=True)
+            _run(sys.executable, "-m", "venv", venv)
+    # pip, because it finds the build of torch that the user's settings choose.
+    with step(f"installing {TORCH}"):
+        _run(*pip, "install", "--quiet", "--no-compile", "--no-deps", TORCH, UV)
+
+    index = os.environ.get("PIP_INDEX_URL") or _output(
+        *pip, "config", "get", "global.index-url"
+    )
+
+    def install(requirements: Path) -> None:
+        wanted = (TORCH, "-r", REQUIREMENTS, "-r", requirements)
+        uv = (python, "-m", "uv", "pip", "install", "--quiet", "--python", python)
+        settings = {"UV_DEFAULT_INDEX": index} if index else {}
+        if subprocess.run([*uv, *wanted], env={**settings, **os.environ}).returncode:
+            print("setup: uv failed; trying pip, which is slower", file=sys.stderr)
+            _run(*pip, "install", "--no-compile", *wanted)
+
+    with step("installing the test tools"):
+        install(REQUIREMENTS)
+    with step("installing vLLM's requirements"):
+        install(_extract_vllm_requirements(venv))
+
+
+def _extract_vllm_requirements(venv: Path) -> Path:
+    fetch = (
+        f"import sys; sys.path.insert(0, {str(SCRIPTS)!r}); from rig import bootstrap;"
+        "bootstrap._write_vllm_requirements(sys.argv[1])"
+    )
+    target = venv / "vllm-requirements.txt"
+    _run(_python(venv), "-c", fetch, target)
+    return target
+
+
+def _write_vllm_requirements(target: str) -> None:
+    """Runs inside the environment, which has what a download needs."""
+    from kvpatch.errors import KvpatchError
+    from kvpatch.fetch import sdist_path
+
+    pin = get_pin()
+    try:
+        sdist = sdist_path(pin)
+    except KvpatchError as error:
+        sys.exit(f"kvpatch: {error}")
+    with tarfile.open(sdist) as tar:
+        file = tar.extractfile(f"vllm-{pin.version}/requirements/common.txt")
+        assert file is not None
+        Path(target).write_bytes(file.read())
+
+
+def _output(*command: str | Path) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+
+def _run(*command: str | Path) -> None:
+    if subprocess.run(command).returncode:
+        print("setup: failed; mend the error above and run again", file=sys.stderr)
+        sys.exit(Exit.ENVIRONMENT)

@@ -1,0 +1,1 @@
+"""The stages of scripts/test, and the pool that runs their jobs."""

@@ -1,0 +1,154 @@
+"""Our linters on our code, and upstream's on the lines that patches add."""
+
+import difflib
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from kvpatch.git import Git
+from kvpatch.pins import Pin
+from kvpatch.series import split_name
+from kvpatch.stock import STOCK
+from kvpatch.work import export_series
+from rig.checks.changes import Change
+from rig.checks.jobs import Result
+from rig.paths import ROOT, SCRATCH, cache_dir
+
+# The commands have no suffix, so the linters must be told of them.
+_COMMANDS = ("scripts/bench", "scripts/demo", "scripts/test")
+
+
+def check_ours() -> Result:
+    result = Result()
+    commands = [command for command in _COMMANDS if (ROOT / command).exists()]
+    for args in (
+        ["ruff", "check", ".", *commands],
+        ["ruff", "format", "--check", ".", *commands],
+        ["mypy"],
+        ["mypy", "--scripts-are-modules", *commands],
+    ):
+        run = _tool(ROOT, *args)
+        print(run.stdout, run.stderr)
+        result.check(run.returncode == 0, f"`{' '.join(args)}` fails")
+    return result
+
+
+def check_series(pin: Pin, tree: Path) -> Result:
+    result = Result()
+    stale = [path.name for path in export_series(pin, check=True)]
+    result.check(not stale, f"`kvpatch export` would change {', '.join(stale)}")
+    git = Git(tree)
+    for commit in git("rev-list", "--reverse", f"{STOCK}..HEAD").split():
+        name = split_name(git("log", "-1", "--format=%B", commit))[0]
+        change = Change(git, f"{commit}^", commit)
+        problems = [
+            problem
+            for path in _python_files(change)
+            for problem in _ruff_check(change, path) + _ruff_format(change, path)
+        ]
+        result.check(not problems, f"{name}: " + "\n    ".join(problems))
+    problems = _mypy(pin, Change(git, STOCK, "HEAD"))
+    result.check(not problems, "mypy: " + "\n    ".join(problems))
+    return result
+
+
+def _python_files(change: Change) -> list[str]:
+    return [p for p in change.files() if p.endswith(".py") and change.after(p)]
+
+
+def _tool(
+    cwd: Path, *args: str, stdin: str = "", **env: str
+) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(
+        [sys.executable, "-m", *args],
+        cwd=cwd,
+        env={**os.environ, **env},
+        input=stdin,
+        capture_output=True,
+        text=True,
+    )
+
+
+def _ruff(change: Change, path: str, source: str, *args: str) -> str:
+    """Run ruff on `source` with the settings that the tree has for `path`."""
+    options = ("--no-cache", f"--stdin-filename={path}")
+    run = _tool(change.git.cwd, "ruff", *args, *options, stdin=source)
+    if run.returncode:
+        raise RuntimeError(f"ruff {args[0]} failed on {path}: {run.stderr}")
+    return run.stdout
+
+
+def _ruff_check(change: Change, path: str) -> list[str]:
+    """Return the findings that the change brings, such as an import left unused."""
+    args = ("check", "--output-format=json", "--exit-zero", "--no-fix")
+    old = json.loads(_ruff(change, path, change.before(path), *args))
+    known = Counter(finding["message"] for finding in old)
+    problems = []
+    for finding in json.loads(_ruff(change, path, change.after(path), *args)):
+        known[finding["message"]] -= 1
+        if known[finding["message"]] < 0:
+            place = f"{path}:{finding['location']['row']}"
+            problems.append(f"{place}: {finding['code']} {finding['message']}")
+    return problems
+
+
+def _ruff_format(change: Change, path: str) -> list[str]:
+    source = change.after(path)
+    formatted = _ruff(change, path, source, "format")
+    if formatted == source:
+        return []
+    added = change.added_lines(path)
+    matcher = difflib.SequenceMatcher(None, source.split("\n"), formatted.split("\n"))
+    return [
+        f"{path}:{first + 1}: ruff format would change this"
+        for kind, first, end, _, _ in matcher.get_opcodes()
+        # The lines on both sides count too: the fault may be a missing line.
+        if kind != "equal" and added.intersection(range(first, end + 2))
+    ]
+
+
+def _mypy(pin: Pin, change: Change) -> list[str]:
+    tree = change.git.cwd
+    files = [p for p in _python_files(change) if p.startswith(("vllm/", "tests/"))]
+    groups = {"silent": files}
+    if (tree / "tools/pre_commit/mypy.py").exists():  # It skips tests' imports.
+        groups = {
+            "silent": [path for path in files if path.startswith("vllm/")],
+            "skip": [path for path in files if path.startswith("tests/")],
+        }
+    added = {path: change.added_lines(path) for path in files}
+    problems = []
+    for follow, group in groups.items():
+        if not group:
+            continue
+        run = _tool(
+            tree,
+            *("mypy", "--no-site-packages", f"--follow-imports={follow}", *group),
+            f"--cache-dir={cache_dir() / 'mypy' / f'{pin.version}-{follow}'}",
+            MYPYPATH=str(_hook_packages()),
+        )
+        print(run.stdout, run.stderr)
+        if run.returncode not in (0, 1) or "source file" not in run.stdout:
+            problems.append(f"did not finish: {(run.stdout + run.stderr)[-300:]}")
+        for error in re.finditer(r"(?m)^(\S+?):(\d+): error: .*", run.stdout):
+            if int(error[2]) in added.get(error[1], ()):
+                problems.append(error[0])
+    return problems
+
+
+def _hook_packages() -> Path:
+    """Return a folder with pydantic alone, as in upstream's pre-commit hook."""
+    folder = SCRATCH / "mypy-packages"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("pydantic", "pydantic_core"):
+        spec = importlib.util.find_spec(name)
+        assert spec and spec.origin
+        draft = folder / f".{name}-{os.getpid()}"
+        draft.symlink_to(Path(spec.origin).parent)
+        draft.replace(folder / name)
+    return folder

@@ -1,0 +1,111 @@
+"""Runs pytest in a forked process, and reads back each test's outcome."""
+
+import json
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+from rig import environment
+from rig.paths import ROOT
+
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+# The id under which a run that crashed, or could not start, fails.
+WHOLE_RUN = "pytest itself"
+
+Outcomes = dict[str, str]
+"""Node id -> outcome. A file that can't be collected appears under its path."""
+
+UPSTREAM_OPTIONS = (
+    *("-p", "rig.upstream_plugin", "-p", "no:cacheprovider"),
+    *("-o", "asyncio_default_fixture_loop_scope=function"),
+)
+_OPTIONS = ("-q", "--tb=short", "--continue-on-collection-errors", "--durations=5")
+
+
+def ours(tree: Path | None, *paths: str) -> Outcomes:
+    """Run suites of this project against `tree`."""
+    return _run(tree, ROOT, [*paths, "-p", "no:cacheprovider", "--timeout=900"], None)
+
+
+def upstream(
+    tree: Path,
+    targets: Iterable[str],
+    ignore: Iterable[str] = (),
+    keep: Callable[[str], bool] | None = None,
+) -> Outcomes:
+    """Run the tree's own tests: those under `targets` whose id `keep` accepts."""
+    args = [
+        *(str(tree / target) for target in targets),
+        *(f"--ignore-glob={tree / path}" for path in ignore),
+        *(f"--rootdir={tree}", "--timeout=120", "--disable-warnings"),
+        *UPSTREAM_OPTIONS,
+    ]
+    # Some of them leave files in the working folder.
+    with tempfile.TemporaryDirectory() as folder:
+        return _run(tree, Path(folder), args, keep)
+
+
+def having(outcomes: Outcomes, outcome: str) -> list[str]:
+    return [test for test, its in outcomes.items() if its == outcome]
+
+
+class _Recorder:
+    """A pytest plugin. It writes as it goes, so that a crash loses nothing."""
+
+    def __init__(self, file: IO[str], keep: Callable[[str], bool] | None) -> None:
+        self.file = file
+        self.keep = keep
+
+    def record(self, test: str, outcome: str) -> None:
+        print(json.dumps([test, outcome]), file=self.file, flush=True)
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        if self.keep:
+            items[:] = [item for item in items if self.keep(item.nodeid)]
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self.record(report.nodeid, report.outcome)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "call" or not report.passed:
+            self.record(report.nodeid, report.outcome)
+
+
+def _run(
+    tree: Path | None, cwd: Path, args: list[str], keep: Callable[[str], bool] | None
+) -> Outcomes:
+    import pytest
+
+    assert "vllm" not in sys.modules
+    print(f"\n=== pytest on {tree or 'no vLLM'}", flush=True)
+    with tempfile.TemporaryFile("w+") as file:
+        if not (child := os.fork()):
+            status = 1
+            try:
+                os.chdir(cwd)
+                if tree:
+                    environment.activate(tree)
+                code = pytest.main([*_OPTIONS, *args], [_Recorder(file, keep)])
+                codes = pytest.ExitCode
+                finished = (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
+                status = int(code not in finished)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                # Not a normal exit: that would wait for threads that tests leave.
+                sys.stdout.flush()
+                os._exit(status)
+        _, status = os.waitpid(child, 0)
+        file.seek(0)
+        outcomes: Outcomes = {}
+        for test, outcome in map(json.loads, file):
+            if outcomes.get(test) != FAILED:
+                outcomes[test] = outcome
+    if status:
+        outcomes[WHOLE_RUN] = FAILED
+    return outcomes

@@ -1,0 +1,57 @@
+"""Turns the chosen stages and pins into jobs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from kvpatch.pins import Pin
+from rig import kernels, trees
+from rig.checks import lint, patches, pytests, upstream
+from rig.checks.jobs import Job, Result
+
+
+def shared_jobs(stages: Collection[str]) -> Iterator[Job]:
+    if "lint" in stages:
+        yield Job("lint", lint.check_ours, 20)
+    if "scripts" in stages:
+        yield Job("scripts", partial(_suite, None, "tests/scripts", "tests/rig"), 90)
+
+
+def pin_jobs(
+    stages: Collection[str], pin: Pin, tree: Path, patch_names: Sequence[str]
+) -> Iterator[Job]:
+    """Yield the jobs for one pin, with `tree` as its patched tree."""
+    version = pin.version
+    if "lint" in stages:
+        yield Job(f"lint {version}", partial(lint.check_series, pin, tree), 40)
+    if "core" in stages:
+        yield Job(f"core {version}", partial(_suite, tree, "tests/v1/core"), 120)
+    if "upstream" in stages:
+        stock = trees.stock(pin)
+        for suite in upstream.SUITES:
+            run = partial(upstream.check, suite, stock, tree)
+            yield Job(f"upstream {version} {suite}", run, 60)
+    if "patches" in stages:
+        yield Job(f"patches {version}", partial(patches.check, pin, patch_names), 250)
+    if "e2e" in stages:
+        if not kernels.library_path(pin).exists():
+            yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
+        yield Job(f"e2e {version}", partial(_suite, tree, "tests/v1/e2e"), 150)
+
+
+def _build_kernels(pin: Pin) -> Result:
+    kernels.build(pin)
+    return Result(notes=["compiled and cached"])
+
+
+def _suite(tree: Path | None, *paths: str) -> Result:
+    outcomes = pytests.ours(tree, *paths)
+    result = Result(
+        passed=len(pytests.having(outcomes, pytests.PASSED)),
+        failures=pytests.having(outcomes, pytests.FAILED),
+    )
+    if not result.passed and not result.failures:
+        result.failures.append(f"no test ran in {' '.join(paths)}")
+    if skipped := pytests.having(outcomes, pytests.SKIPPED):
+        result.notes.append(f"{len(skipped)} skipped")
+    return result

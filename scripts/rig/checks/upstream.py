@@ -1,0 +1,79 @@
+"""Every upstream test that passes on stock passes on the patched tree."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from kvpatch.git import Git
+from kvpatch.stock import STOCK
+from rig.checks import pytests
+from rig.checks.changes import Change, function_of
+from rig.checks.jobs import Result
+from rig.checks.pytests import FAILED, PASSED, WHOLE_RUN, Outcomes
+
+SUITES = {
+    "core": ["tests/v1/core"],
+    "connectors": ["tests/v1/kv_connector/unit"],
+    "offload": ["tests/v1/kv_offload", "tests/v1/simple_kv_offload"],
+}
+
+_UNIT = "tests/v1/kv_connector/unit"
+
+# docs/testing.md gives the same list with its reasons.
+LEFT_OUT = (
+    # These start an engine on a published model's weights.
+    "tests/v1/core/prefix_cache/test_hybrid_prefix_cache_hit_rate.py",
+    "tests/v1/core/test_reset_prefix_cache_e2e.py",
+    "tests/v1/core/test_scheduler_e2e.py",
+    "tests/v1/simple_kv_offload/test_integration.py",
+    f"{_UNIT}/test_example_connector.py",
+    # These test transports, and give them other hosts' addresses.
+    "tests/v1/kv_offload/tiering/p2p",
+    "tests/v1/kv_offload/tiering/test_p2p_lifecycle_e2e.py",
+    f"{_UNIT}/moriio",
+    f"{_UNIT}/test_moriio_*.py",
+    f"{_UNIT}/test_mooncake_connector.py",
+    f"{_UNIT}/test_mooncake_proxy.py",
+    f"{_UNIT}/test_mooncake_transfer_backend.py",
+    f"{_UNIT}/test_nixl_push_connector.py",
+)
+
+
+def check(suite: str, stock: Path, patched: Path) -> Result:
+    """Run the suite patched; then, on stock, every test that did not pass there."""
+    targets = SUITES[suite]
+    after = pytests.upstream(patched, targets, LEFT_OUT)
+    before = pytests.upstream(
+        stock, targets, LEFT_OUT, keep=lambda test: after.get(test) != PASSED
+    )
+    git = Git(patched)
+    edited = Change(git, STOCK, "HEAD").earlier_tests() if git.resolve(STOCK) else []
+    return compare(before, after, edited)
+
+
+def compare(before: Outcomes, after: Outcomes, edited: Collection[str]) -> Result:
+    """Judge the patched run. `before` may omit the tests that passed in it."""
+    result = Result(passed=len(pytests.having(after, PASSED)))
+    if WHOLE_RUN in before or WHOLE_RUN in after or not result.passed:
+        result.failures.append("pytest did not run to the end")
+    replaced = 0
+    for test in pytests.having(before, PASSED):
+        if test not in after and function_of(test) in edited:
+            replaced += 1
+            print(f"replaced by a patch: {test}")
+        elif after.get(test) != PASSED:
+            now = after.get(test, "missing")
+            result.failures.append(f"{test}: passes on stock, {now} when patched")
+    both = 0
+    for test in pytests.having(after, FAILED):
+        if before.get(test) == FAILED:
+            both += 1
+            print(f"fails on stock too: {test}")
+        elif before.get(test) != PASSED:
+            result.failures.append(f"{test}: fails when patched")
+    counts = {
+        "fail on stock too": both,
+        "skipped": len(pytests.having(after, pytests.SKIPPED)),
+        "replaced by patches": replaced,
+    }
+    result.notes = [f"{count} {what}" for what, count in counts.items() if count]
+    return result

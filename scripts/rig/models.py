@@ -1,0 +1,97 @@
+"""Tiny float32 models with random weights and no tokenizer, for the CPU engine."""
+
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kvpatch.files import locked
+from rig.paths import cache_dir
+
+VOCABULARY = 512
+WINDOW = 200
+
+_SLIDING, _FULL, _CONV = "sliding_attention", "full_attention", "conv"
+
+# The wide initial weights make a wrong KV entry move the logprobs by 0.01 or more.
+_SHARED = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "tie_word_embeddings": False,
+}
+
+
+def _layers(*types: str) -> dict[str, Any]:
+    return {"layer_types": list(types), "num_hidden_layers": len(types)}
+
+
+# Name -> the fields of a transformers config.
+MODELS: dict[str, dict[str, Any]] = {
+    "gemma3": {
+        **_SHARED,
+        **_layers(_SLIDING, _FULL, _SLIDING, _FULL),
+        "model_type": "gemma3_text",
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 32,
+    },
+    "lfm2": {
+        **_SHARED,
+        **_layers(_CONV, _FULL, _CONV, _FULL),
+        "model_type": "lfm2",
+        "conv_dim": 128,
+        "block_dim": 128,
+        "tie_word_embeddings": True,
+    },
+    "lfm3": {
+        **_SHARED,
+        **_layers(_CONV, _SLIDING, _FULL, _CONV, _SLIDING, _FULL),
+        "model_type": "lfm3",
+        "sliding_window": WINDOW,
+    },
+    "nemotronh_swa": {
+        **_SHARED,
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "M*-M*-",
+        "sliding_window": WINDOW,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 64,
+        "n_groups": 1,
+        "chunk_size": 32,
+    },
+}
+
+
+def build(name: str, **changes: Any) -> Path:
+    """Return the folder of a model, with `changes` to its config; cached."""
+    fields = {**MODELS[name], **changes}
+    key = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    folder = cache_dir() / "models" / f"{name}-{key[:12]}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locked(folder.parent):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                _write(fields, Path(scratch, name))
+                Path(scratch, name).rename(folder)
+    return folder
+
+
+def _write(fields: dict[str, Any], folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**fields)
+    AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(
+        folder
+    )

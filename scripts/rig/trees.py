@@ -1,0 +1,35 @@
+"""The source trees that runs compare: a pin as released, and with its series."""
+
+import re
+from pathlib import Path
+
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.pins import Pin, get_pin
+from kvpatch.stock import lay_down
+from kvpatch.work import import_series
+from rig.paths import SCRATCH
+
+
+def stock(pin: Pin) -> Path:
+    """Return the release with no patch."""
+    return lay_down(pin, SCRATCH / "trees" / f"stock-{pin.version}")
+
+
+def patched(pin: Pin) -> Path:
+    """Return .work/v<pin>, up to date with the series."""
+    return import_series(pin)
+
+
+def pin_of(tree: Path) -> Pin:
+    """Return the pin that a tree comes from, by the version that its sdist records."""
+    path = tree / "vllm" / "_version.py"
+    found = (
+        re.search(r"version = '(\d+\.\d+\.\d+)", path.read_text())
+        if path.exists()
+        else None
+    )
+    if not found:
+        raise KvpatchError(
+            Exit.UNSUPPORTED, f"{path} gives no version: name the release with --pin"
+        )
+    return get_pin(found[1])
