@@ -1,38 +1,246 @@
 """The command line."""
 
 import argparse
-from collections.abc import Sequence
+import errno
+import json
+import signal
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from kvpatch import __version__, commands
+from kvpatch.check import TIMEOUT_SECONDS
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.fetch import sdist_path
-from kvpatch.pins import get_pin
-from kvpatch.work import export_series, import_series
+
+_EPILOG = """\
+examples:
+  kvpatch apply                   patch the vLLM installed in this environment
+  kvpatch apply ~/vllm --signoff  one commit a patch on a git checkout
+  kvpatch apply --only NAME       one patch, with those that it requires
+  kvpatch check                   which faults does this vLLM have?
+
+exit codes:
+  0    done, or nothing to do
+  1    status: a patch is not applied; check: a fault is present;
+       export --check: a file differs
+  2    wrong arguments
+  3    no vLLM there, or no series for its version
+  4    a conflict, an edited file or a dirty checkout is in the way
+  5    no git, no network, a wrong checksum, a read-only folder or a full disk
+  6    the pins table, a series file or a patch is malformed
+  7    check: no fault found, but a probe could not run
+  130  interrupted
+
+environment:
+  KVPATCH_CACHE    where downloads are kept (default: ~/.cache/kvpatch)
+  KVPATCH_PATCHES  a patches folder to use instead of the one that kvpatch carries
+"""
+_PIN_FROM_VERSION = "use the series for this release (default: from vLLM's version)"
+_PIN_MAIN = "the release whose series to use (default: the main pin)"
+_ADVICE = {
+    errno.ENOSPC: "free some space",
+    errno.EDQUOT: "free some space",
+    errno.EACCES: "get permission for it",
+    errno.EPERM: "get permission for it",
+    errno.EROFS: "make it writable",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvpatch",
+        description="Apply, verify and revert the KV-cache patch series for vLLM.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(
+        name: str,
+        run: Callable[[argparse.Namespace], commands.Report],
+        summary: str,
+        details: str,
+        *,
+        target: bool = False,
+        pin: str | None = _PIN_MAIN,
+        only: str | None = None,
+        reports: bool = True,
+    ) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(
+            name,
+            help=summary,
+            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}. {details}"),
+            epilog="`kvpatch --help` lists the exit codes.",
+        )
+        command.set_defaults(run=run, json=False)
+        if target:
+            command.add_argument(
+                "path",
+                nargs="?",
+                type=Path,
+                metavar="PATH",
+                help="a git checkout, a folder that holds vllm/, or a virtual "
+                "environment (default: the vLLM installed in this environment)",
+            )
+            command.add_argument(
+                "--python",
+                metavar="EXE",
+                help="the interpreter that vLLM is installed for (default: this one)",
+            )
+        if pin:
+            command.add_argument("--pin", metavar="VERSION", help=pin)
+        if only:
+            command.add_argument(
+                "--only",
+                action="extend",
+                type=lambda names: [name.strip() for name in names.split(",")],
+                default=[],
+                metavar="NAME",
+                help=f"{only}; repeat it, or separate names with commas",
+            )
+        if reports:
+            command.add_argument("--json", action="store_true", help="print JSON")
+        return command
+
+    def flag(command: argparse.ArgumentParser, name: str, text: str) -> None:
+        command.add_argument(name, action="store_true", help=text)
+
+    add(
+        "list",
+        commands.list_patches,
+        "list the patches of a pin",
+        "Shows what each does, its upstream status and what it requires.",
+    )
+
+    command = add(
+        "apply",
+        commands.apply,
+        "patch an installed vLLM or a git checkout",
+        "In an install only vllm/ changes. A checkout gets one commit a patch, with "
+        "tests and docs, merged three-way if it has drifted. Either every patch goes "
+        "in or nothing changes, and a second run changes nothing.",
+        target=True,
+        pin=_PIN_FROM_VERSION,
+        only="only this patch and those that it requires",
+    )
+    flag(command, "--dry-run", "check everything and write nothing")
+    flag(command, "--signoff", "checkout: add your Signed-off-by to each commit")
+    flag(command, "--force", "install: patch files that were edited since installing")
+
+    add(
+        "status",
+        commands.status,
+        "say whether each patch is applied, absent or conflicting",
+        "Judges by the files' content. Exits 0 only if every patch is applied.",
+        target=True,
+        pin=_PIN_FROM_VERSION,
+        only="only this patch and those that it requires",
+    )
+
+    command = add(
+        "revert",
+        commands.revert,
+        "undo apply",
+        "An install gets its exact bytes back. A checkout loses the commits that apply "
+        "made if they are on top and not pushed, and otherwise gains commits that "
+        "revert them. Your own commits always stay.",
+        target=True,
+        pin=_PIN_FROM_VERSION,
+    )
+    flag(command, "--dry-run", "check everything and write nothing")
+    flag(command, "--force", "install: discard edits made to patched files")
+
+    command = add(
+        "check",
+        commands.check,
+        "find which of the series' faults and features a vLLM has",
+        "Runs short probes in vLLM's interpreter, on any release or fork, with no GPU, "
+        "model or network. A probe that can't run says unknown.",
+        target=True,
+        pin=None,
+        only="only this probe, or the probes of this patch",
+    )
+    command.add_argument(
+        "--timeout",
+        type=float,
+        default=TIMEOUT_SECONDS,
+        metavar="SECONDS",
+        help="give up after this long (default: %(default)s)",
+    )
+
+    add(
+        "fetch",
+        commands.fetch,
+        "download a pin's sdist",
+        "Uses pip's index, verifies the sha256 and prints the cached file's path.",
+        reports=False,
+    )
+
+    command = add(
+        "import",
+        commands.import_,
+        "lay down .work/v<pin>: the release plus one commit a patch",
+        "Brings an existing tree up to date, and keeps work that is not exported.",
+        reports=False,
+    )
+    flag(command, "--force", "discard work that is not exported")
+
+    command = add(
+        "export",
+        commands.export,
+        "write the commits in .work/v<pin> to patches/v<pin>",
+        "Each commit names its file with a `Patch-Name: NAME` line. Prints the files "
+        "that change.",
+        reports=False,
+    )
+    flag(command, "--check", "write nothing, and exit 1 if a file would change")
+    flag(command, "--force", "overwrite changes to patches/ since the last import")
+
+    command = add(
+        "rebase",
+        commands.rebase,
+        "start a new pin from an existing series",
+        "Says which patches the new release no longer needs, then runs git rebase in "
+        ".work/v<VERSION>. After a conflict, finish the rebase there and export.",
+        pin="the series to start from (default: the main pin)",
+    )
+    command.add_argument("version", metavar="VERSION", help="the new vLLM release")
+    command.add_argument(
+        "--sha256",
+        type=str.lower,
+        help="the checksum of its sdist (default: the package index's)",
+    )
+    command.add_argument(
+        "--python",
+        metavar="EXE",
+        help="an interpreter with vLLM's dependencies, for the probes",
+    )
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kvpatch")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name in ("fetch", "import", "export"):
-        command = commands.add_parser(name)
-        command.add_argument("--pin")
-        if name != "fetch":
-            command.add_argument("--force", action="store_true")
-        if name == "export":
-            command.add_argument("--check", action="store_true")
-    args = parser.parse_args(argv)
+    args = _parser().parse_args(argv)
+    # `docker stop` and `timeout` then roll back, as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        pin = get_pin(args.pin)
-        if args.command == "fetch":
-            print(sdist_path(pin))
-        elif args.command == "import":
-            print(import_series(pin, force=args.force))
-        else:
-            changed = export_series(pin, check=args.check, force=args.force)
-            for path in changed:
-                print(path)
-            if changed and args.check:
-                return Exit.DIFFERS
+        report: commands.Report = args.run(args)
     except KvpatchError as error:
-        note(str(error))
-        return error.code
-    return Exit.OK
+        return _fail(args, error.code, str(error))
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0, "mend that")
+        return _fail(args, Exit.ENVIRONMENT, f"{error}: {advice} and run again")
+    except KeyboardInterrupt:
+        return _fail(args, Exit.INTERRUPTED, "interrupted: run the command again")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    for line in [json.dumps(report.fields, indent=2)] if args.json else report.lines:
+        print(line)
+    return report.code
+
+
+def _fail(args: argparse.Namespace, code: Exit, message: str) -> int:
+    note(message)
+    if args.json:
+        print(json.dumps({"error": message, "exit_code": code}, indent=2))
+    return code

@@ -13,6 +13,7 @@ class Exit(IntEnum):
     ENVIRONMENT = 5
     BAD_SERIES = 6
     UNKNOWN = 7
+    INTERRUPTED = 130
 
 
 class KvpatchError(Exception):

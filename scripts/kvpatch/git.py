@@ -1,12 +1,14 @@
 """Run git, with or without the user's configuration."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
@@ -48,6 +50,22 @@ _OPERATIONS = {
 }
 
 
+@cache
+def _require_git(search_path: str | None) -> None:
+    program = shutil.which("git", path=search_path)
+    if program is None:
+        raise KvpatchError(
+            Exit.ENVIRONMENT,
+            "git is not on PATH: install it (apt-get install git) and run again",
+        )
+    banner = subprocess.run([program, "version"], capture_output=True, text=True).stdout
+    # Older ones can't merge a patch without a work tree.
+    if tuple(map(int, re.findall(r"\d+", banner)[:2])) < (2, 32):
+        raise KvpatchError(
+            Exit.ENVIRONMENT, f"{banner.strip()} is too old: install 2.32 or later"
+        )
+
+
 def complaint(result: "subprocess.CompletedProcess[bytes]") -> str:
     """Return the line of a failed git's output that best says why it failed."""
     lines = result.stderr.decode(errors="replace").strip().splitlines()
@@ -71,11 +89,7 @@ class Git:
         return replace(self, env={**self.env, **env})
 
     def environment(self) -> dict[str, str]:
-        if shutil.which("git") is None:
-            raise KvpatchError(
-                Exit.ENVIRONMENT,
-                "git is not on PATH: install it (apt-get install git) and run again",
-            )
+        _require_git(os.environ.get("PATH"))
         if self.isolated:
             env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
             env |= _ISOLATED

@@ -29,11 +29,16 @@ class Patch:
         return f"{self.subject}\n\n{self.body}".strip() + "\n"
 
     @property
-    def named_message(self) -> str:
-        """The message of a commit that must remember which patch it is."""
+    def description(self) -> str:
+        """The body without its trailers."""
+        trailer = r"^(Upstream-Status|Requires):.*\n?"
+        return re.sub(trailer, "", self.body, flags=re.MULTILINE).strip()
+
+    def message_with(self, trailer: str) -> str:
+        """Return the message with one more trailer line, which may be empty."""
         last_line = self.body.rpartition("\n")[2]
         gap = "" if re.match(r"\w+(-\w+)*: ", last_line) else "\n"
-        return f"{self.message}{gap}Patch-Name: {self.name}\n"
+        return f"{self.message}{gap}{trailer}".strip() + "\n"
 
     @property
     def upstream_status(self) -> str | None:
@@ -42,10 +47,15 @@ class Patch:
     @property
     def requires(self) -> list[str]:
         names = " ".join(self._trailers("Requires")).replace(",", " ").split()
-        return [name.removesuffix(".patch") for name in names]
+        return [name_of(name) for name in names]
 
     def _trailers(self, key: str) -> list[str]:
         return re.findall(rf"^{key}:[ \t]*(.*?)[ \t]*$", self.body, re.MULTILINE)
+
+
+def name_of(entry: str) -> str:
+    """Return the patch name for a line of `series`, or for what a user typed."""
+    return entry.removeprefix("./").removesuffix(".patch")
 
 
 def split_name(message: str) -> tuple[str | None, str]:
@@ -74,7 +84,7 @@ def read_series(pin: Pin) -> list[Patch]:
     series = pin.folder / "series"
     patches: dict[str, Patch] = {}
     for number, row in read_rows(series):
-        name = row.removeprefix("./").removesuffix(".patch")
+        name = name_of(row)
         path = pin.folder / f"{name}.patch"
         problem = None
         if not NAME.fullmatch(name) or not path.is_file():
@@ -93,7 +103,7 @@ def read_series(pin: Pin) -> list[Patch]:
 
 def with_requirements(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
     """Return the named patches and all that they require, in series order."""
-    wanted = {name.removesuffix(".patch") for name in names}
+    wanted = {name_of(name) for name in names}
     if unknown := sorted(wanted - {patch.name for patch in series}):
         raise KvpatchError(
             Exit.USAGE,

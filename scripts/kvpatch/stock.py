@@ -77,12 +77,12 @@ def _empty_folder(path: Path) -> Path:
     return path
 
 
-def commit_series(git: Git, patches: Sequence[Patch]) -> str:
-    """Commit the patches on top of `stock`, moving no ref and touching no file."""
+def commit_series(git: Git, patches: Sequence[Patch], base: str = STOCK) -> str:
+    """Commit the patches on top of `base`, moving no ref and touching no file."""
     index = git.path("kvpatch-index")
     index.with_suffix(".lock").unlink(missing_ok=True)
     git = git.with_env(GIT_INDEX_FILE=str(index))
-    tip = git("rev-parse", STOCK)
+    tip = git("rev-parse", base)
     try:
         git("read-tree", tip)
         for patch in patches:
@@ -95,7 +95,7 @@ def commit_series(git: Git, patches: Sequence[Patch]) -> str:
                     f"{patch.path} does not apply ({complaint(result)}): "
                     "mend the patch or its place in the series",
                 )
-            message = patch.named_message.encode()
+            message = patch.message_with(f"Patch-Name: {patch.name}").encode()
             tip = git("commit-tree", git("write-tree"), "-p", tip, stdin=message)
     finally:
         index.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked, replace_file
 from kvpatch.git import Git, scratch_repo
 from kvpatch.pins import Pin
-from kvpatch.series import NAME, Patch, parse_patch, read_series, split_name
+from kvpatch.series import NAME, Patch, name_of, parse_patch, read_series, split_name
 from kvpatch.stock import BRANCH, STOCK, commit_series, open_tree
 
 _FORMAT_PATCH = (
@@ -156,6 +156,8 @@ def _format_commits(git: Git, folder: Path) -> list[Patch]:
                 patches[name] = parse_patch(folder / f"{name}.patch", data)
                 if patches[name].message.split() != message.split():
                     problem = "has a line that git am reads as a diff: indent it"
+                elif late := set(patches[name].requires) - set(patches):
+                    problem = f"requires {min(late)}, which is not before it: reword it"
             if problem:
                 raise KvpatchError(
                     Exit.CONFLICT,
@@ -172,8 +174,7 @@ def _changes(folder: Path, patches: list[Patch]) -> dict[Path, bytes | None]:
     for line in tables.read_lines(series):
         pending.append(line)
         if row := tables.content(line):
-            name = row.removeprefix("./").removesuffix(".patch")
-            comments[name], pending = pending, []
+            comments[name_of(row)], pending = pending, []
 
     changes: dict[Path, bytes | None] = {
         patch.path: patch.data

@@ -1,0 +1,99 @@
+"""Run the probes in the target's interpreter, and read what they found."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.probes import PROBES
+from kvpatch.probes.registry import Kind, Probe, Result
+from kvpatch.target import Target
+
+TIMEOUT_SECONDS = 600
+
+# The target's interpreter gets our package alone, never the folder around it,
+# which may hold another vLLM or other versions of its dependencies.
+_BOOTSTRAP = """
+import sys
+sys.path[:] = [entry for entry in sys.path if entry]
+import importlib.util
+spec = importlib.util.spec_from_file_location("kvpatch", sys.argv[1])
+sys.modules["kvpatch"] = importlib.util.module_from_spec(spec)
+from kvpatch.probes.runner import main
+main(*sys.argv[2:])
+"""
+_ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    probe: Probe
+    result: Result
+    detail: str
+
+    @property
+    def as_patched(self) -> bool:
+        """Whether vLLM was seen to behave as the patches make it."""
+        good = Result.ABSENT if self.probe.kind is Kind.FAULT else Result.PRESENT
+        return self.result is good
+
+
+def select_probes(names: Sequence[str]) -> list[Probe]:
+    """Return the named probes and those of the named patches; all for no names."""
+    for name in names:
+        if not any(name in (probe.name, *probe.patches) for probe in PROBES):
+            raise KvpatchError(
+                Exit.USAGE,
+                f"no probe is called {name!r} or belongs to such a patch: "
+                "`kvpatch check` gives the names",
+            )
+    chosen = [p for p in PROBES if not names or {p.name, *p.patches} & set(names)]
+    return sorted(chosen, key=lambda probe: probe.kind)
+
+
+def run_probes(
+    target: Target, probes: Sequence[Probe], timeout: float = TIMEOUT_SECONDS
+) -> list[Finding]:
+    # vLLM's own variables, such as a retention interval, would change the answers.
+    env = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_")}
+    with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
+        report = Path(folder, "report")
+        report.touch()
+        package = Path(__file__).with_name("__init__.py")
+        command = [target.python, "-c", _BOOTSTRAP, str(package), str(target.root)]
+        try:
+            result = subprocess.run(
+                [*command, str(report), *(probe.name for probe in probes)],
+                cwd=folder,
+                env=env | _ENVIRONMENT,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=timeout,
+            )
+            last = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
+            why = ": ".join([f"Python exited with status {result.returncode}", *last])
+        except subprocess.TimeoutExpired:
+            why = f"no answer within {timeout:g} s"
+        # The last piece is empty, or a line that a crash cut short.
+        rows = map(json.loads, report.read_text().split("\n")[:-1])
+    answers = {name: (Result(answer), detail) for name, answer, detail in rows}
+    return [Finding(p, *answers.get(p.name, (Result.UNKNOWN, why))) for p in probes]
+
+
+def needless_patches(findings: Sequence[Finding]) -> list[str]:
+    """Return the patches whose probes all find that vLLM already behaves so."""
+    probed = {name for finding in findings for name in finding.probe.patches}
+    needed = {n for f in findings if not f.as_patched for n in f.probe.patches}
+    return sorted(probed - needed)

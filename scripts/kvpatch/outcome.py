@@ -1,0 +1,13 @@
+"""What `apply` and `revert` report."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Outcome:
+    changed: list[str] = field(default_factory=list)
+    """The patches that this run applied, or reverted."""
+    unchanged: list[str] = field(default_factory=list)
+    """The patches that were applied before, and still are."""
+    files: list[str] = field(default_factory=list)
+    """The files that this run replaced, added or removed."""

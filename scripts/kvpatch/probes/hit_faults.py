@@ -1,0 +1,175 @@
+"""Faults in prefix-cache lookups and in the steps that follow them."""
+
+from kvpatch.probes.engine import DENSE, Engine, Refused, Stalled, has_lookahead_hashes
+from kvpatch.probes.layers import chunked, full, mamba, sliding
+from kvpatch.probes.registry import Kind, Seen, crash, probe, require
+
+OTHER = 99_999
+"""A token that no prompt here starts with."""
+
+
+@probe(Kind.FAULT, "same-step-page-copy")
+def same_step_copy() -> Seen:
+    """A request copies a page that the same step has yet to write: wrong KV."""
+    engine = Engine(full(816), mamba(816), unit=16)
+    engine.run(range(6001))
+    require(engine.hit(range(9000)) > 0, "a cached prefix gives no hit")
+    for _ in range(2):
+        engine.scheduler.add_request(engine.request(range(9000)))
+    copies = engine.step().kv_cache_block_copies or []
+    chained = {copy[0] for copy in copies} & {copy[1] for copy in copies}
+    return bool(
+        chained
+    ), f"{len(chained)} of {len(copies)} copies read another's result"
+
+
+@probe(Kind.FAULT, "mamba-split-grid")
+def mamba_wrong_state() -> Seen:
+    """Beside a group of smaller pages, Mamba caches a state under the wrong
+    position: wrong KV."""
+    engine = Engine(full(3584), mamba(3584), sliding(64, 2048))
+    engine.run(range(11_950))
+    # A state exists only where a forward pass ended.
+    hits = {engine.hit([*range(shared), OTHER]) for shared in (3584, 7168, 11_950)}
+    wrong = sorted(hits - engine.chunk_ends - {0})
+    return bool(wrong), f"hits at {sorted(hits)}, states at {sorted(engine.chunk_ends)}"
+
+
+@probe(Kind.FAULT, "mamba-split-grid")
+def mamba_lost_hit() -> Seen:
+    """With pages of two sizes, Mamba keeps no state where every group can hit."""
+    engine = Engine(full(16), mamba(32))
+    engine.run(range(90))
+    hit = engine.hit([*range(64), *[OTHER] * 8])
+    sound = hit in engine.chunk_ends
+    return hit < 64 or not sound, f"64 shared tokens hit {hit * sound} valid ones"
+
+
+@probe(Kind.FAULT, "truncate-full-groups")
+def untruncated_full_group() -> Seen:
+    """A second full-attention group keeps blocks past the hit, and the request
+    writes into them: wrong KV."""
+    engine = Engine(full(16), full(16, head_size=128), mamba(16))
+    tables = engine.prefill(range(100), [96])
+    engine.evict(tables[2][-1:])
+    blocks, hit, _ = engine.manager.get_computed_blocks(engine.request(range(100)))
+    held = [16 * len(group) for group in blocks.blocks[:2]]
+    return max(held) > hit, f"a hit of {hit} tokens came with blocks for {held}"
+
+
+@probe(Kind.FAULT, "truncate-full-groups")
+def per_group_dcp() -> Seen:
+    """The per-group lookup that connectors use ignores DCP."""
+    engine = Engine(full(16), mamba(32), dcp=2)
+    engine.prefill(range(100), [96])
+    require(engine.hit(range(100)) == 96, "the main lookup misses")
+    with crash(AssertionError) as crashed:
+        hit = engine.manager.get_computed_blocks_for_connector(
+            engine.request(range(100))
+        )
+        return hit[1] != 96 or hit[3], f"96 cached tokens hit {hit[1]} for a connector"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "multi-group-hits")
+def order_dependent_hit() -> Seen:
+    """With two full-attention groups, the hit depends on their order."""
+    hits = []
+    for pages in ((16, 64), (64, 16)):
+        engine = Engine(*map(full, pages), mamba(32), unit=16, retention=DENSE)
+        tables = engine.prefill(range(65), [32, 32])
+        engine.evict(tables[pages.index(16)][2:])
+        hits.append(engine.hit(range(100)))
+    return hits[0] != hits[1], f"the two orders hit {hits[0]} and {hits[1]} tokens"
+
+
+@probe(Kind.FAULT, "connector-lagging-full")
+def connector_lagging_full() -> Seen:
+    """The connector lookup trusts the first full-attention group alone."""
+    engine = Engine(full(16), full(32), mamba(32))
+    tables = engine.prefill(range(97), [96])
+    require(engine.hit(range(200)) == 96, "a cached prefix gives no hit")
+    engine.evict(tables[1][1:])
+    request = engine.request(range(200))
+    hit = engine.manager.get_computed_blocks_for_connector(request)[1]
+    return hit > 32, f"a local hit of {hit} tokens, of which one group holds 32"
+
+
+@probe(Kind.FAULT, "connector-partial-hits")
+def connector_lagging_window() -> Seen:
+    """The scheduler asserts when a connector extends a partial hit whose sliding
+    window was evicted."""
+    engine = Engine(full(16), mamba(32), sliding(16, 24), unit=16)
+    tables = engine.prefill(range(49), [48])
+    engine.evict(tables[2][1:])
+    request = engine.request(range(100))
+    blocks, hit, *_ = engine.manager.get_computed_blocks_for_connector(request)
+    if hit % 32 == 0:
+        return False, f"the local hit of {hit} tokens has no tail to cut"
+    with crash(AssertionError) as crashed:
+        engine.manager.truncate_computed_blocks(blocks, hit - hit % 32)
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "partial-hit-events")
+def partial_hit_events() -> Seen:
+    """A full KV-event report of a partial hit crashes, or names blocks that are
+    not cached."""
+    engine = Engine(full(32), mamba(32), unit=16, events=True)
+    engine.prefill(range(49), [48])
+
+    def announced() -> set[tuple[int, bytes]]:
+        events = engine.manager.take_events()
+        return {(e.group_idx, key) for e in events for key in e.block_hashes}
+
+    stored, request = announced(), engine.request(range(49))
+    require(bool(stored), "caching a prompt gives no event")
+    request.kv_cache_report_mode = "full"
+    with crash(IndexError, AssertionError) as crashed:
+        engine.manager.get_computed_blocks(request)
+        false = announced() - stored
+        return bool(false), f"{len(false)} reported blocks were never stored"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "partial-hit-stall")
+def partial_hit_stall() -> Seen:
+    """A request that fits the pool cold waits forever once its prefix is cached."""
+    engine = Engine(full(16), mamba(16), unit=4, blocks=6)
+    engine.prefill(range(41), [32, 8])
+    with crash(Stalled) as crashed:
+        engine.run(range(41))
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "prompt-end-lookahead")
+def lookahead_stall() -> Seen:
+    """With multi-module MTP, a prompt that ends just past a page never finishes."""
+    if not has_lookahead_hashes():
+        return False, "this vLLM has no lookahead hashes"
+    engine = Engine(full(32), mamba(32), lookahead=3)
+    engine.run(range(40))
+    with crash(Stalled, IndexError) as crashed:
+        engine.run(range(1000, 1065))
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "chunked-local-block-size")
+def chunked_local_assert() -> Seen:
+    """Chunked-local attention beside larger pages asserts on the first request."""
+    try:
+        engine = Engine(full(64), chunked(32, 8192))
+    except Refused:
+        return False, "refused at start-up"
+    with crash(AssertionError) as crashed:
+        engine.hit(range(100))
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "retention-check-needs-caching")
+def retention_without_caching() -> Seen:
+    """The retention interval can stop start-up even with prefix caching off."""
+    Engine(full(816), sliding(816, 2048), caching=False)
+    with crash(Refused) as crashed:
+        Engine(full(816), sliding(816, 2048), caching=False, retention=4096)
+    return crashed.seen

@@ -1,0 +1,153 @@
+"""Faults in turning a model's layers into KV-cache groups at start-up.
+
+A plan may always be refused with a ValueError, unless the probe says otherwise.
+"""
+
+from typing import Any
+
+from kvpatch.probes.layers import (
+    fp8,
+    full,
+    interface,
+    plan,
+    planner,
+    sliding,
+    spec_of,
+    specs_in,
+)
+from kvpatch.probes.registry import Kind, Seen, crash, probe, require
+
+_DEEPSEEK = {
+    "head_size": 512,
+    "alignment": 576,
+    "state_content_bytes": 584,
+    "model_version": "deepseek_v4",
+    "dtype": "uint8",
+}
+
+
+def _changed_fields(layer: Any) -> Seen:
+    """Plan two equal layers, and see whether their spec survives."""
+    before = spec_of(layer)
+    after = specs_in(plan({"a": layer, "b": layer}))["a"]
+    lost = [k for k, v in vars(before).items() if getattr(after, k, None) != v]
+    return bool(lost), f"fields changed: {', '.join(lost) or 'none'}"
+
+
+def _can_plan(**options: Any) -> None:
+    """Make sure that a later refusal is of the layers, not of the probe's config."""
+    layers = {"full": full(16), "sliding": sliding(16, 128)}
+    require(set(specs_in(plan(layers, **options))) == set(layers), "no plain plan")
+
+
+def _lost_layers(layers: dict[str, Any]) -> Seen:
+    _can_plan(layout="BLHNC")
+    with crash(AssertionError, StopIteration, refusal=ValueError) as crashed:
+        lost = set(layers) - set(specs_in(plan(layers, layout="BLHNC")))
+        return bool(lost), f"{len(lost)} of {len(layers)} layers are in no group"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "spec-merge-fields")
+def merge_drops_quant_mode() -> Seen:
+    """Merging sliding-window MLA layers drops kv_quant_mode."""
+    fields = _DEEPSEEK | fp8() | {"cache_dtype_str": "fp8_ds_mla"}
+    return _changed_fields(sliding(64, 128, mla=True, **fields))
+
+
+@probe(Kind.FAULT, "spec-merge-fields")
+def merge_drops_mla_fields() -> Seen:
+    """Merging MLA layers drops fields such as the page alignment."""
+    return _changed_fields(full(64, mla=True, head_size=512, alignment=576))
+
+
+@probe(Kind.FAULT, "scheduler-spec-fields")
+def scheduler_skips_zeroing() -> Seen:
+    """The scheduler's config forgets that a group mixes precisions, so new blocks
+    are not zeroed."""
+    groups = plan({"quantized": full(16, **fp8()), "skipped": full(16)})
+    workers = interface().KVCacheConfig(10, [], groups)
+    require(workers.has_mixed_precision_kv_cache, "the workers see one precision")
+    if "needs_kv_cache_zeroing" in vars(workers):  # Planning has set it by now.
+        workers.needs_kv_cache_zeroing = True
+    scheduler = planner().generate_scheduler_kv_cache_config([workers])
+    zeroes = scheduler.needs_kv_cache_zeroing
+    return not zeroes, f"the scheduler has needs_kv_cache_zeroing={zeroes}"
+
+
+@probe(Kind.FAULT, "safe-promotion")
+def promote_two_windows() -> Seen:
+    """Without the hybrid manager, a drafter with another window stops start-up."""
+    _can_plan(hybrid=False)
+    layers = {
+        "sliding": sliding(16, 128),
+        "full": full(16),
+        "draft": sliding(16, 2048, head_size=128),
+    }
+    with crash(ValueError, AssertionError) as crashed:
+        plan(layers, hybrid=False)
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "safe-promotion")
+def promote_empty_page() -> Seen:
+    """Promotion gives a compressed layer a page of zero bytes."""
+    _can_plan(hybrid=False)
+    layers = {
+        "full": full(64, mla=True),
+        "sliding": sliding(256, 512, mla=True, tokens_per_state=128),
+    }
+    with crash(AssertionError, ZeroDivisionError, refusal=ValueError) as crashed:
+        size = specs_in(plan(layers, hybrid=False))["sliding"].page_size_bytes
+        return size == 0, f"the promoted page has {size} bytes"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "safe-page-unification")
+def stale_page_padding() -> Seen:
+    """--kv-cache-dtype fp8 with skipped layers asserts on gpt-oss and Gemma-3."""
+    _can_plan()
+    layers = {
+        "skipped sliding": sliding(16, 128, page_size_padded=4096),
+        "skipped full": full(32),
+        "quantized": full(32, **fp8()),
+    }
+    with crash(AssertionError, ValueError) as crashed:
+        specs = specs_in(plan(layers)).values()
+        short = [s for s in specs if s.page_size_bytes < s.real_page_size_bytes]
+        return bool(short), f"{len(short)} pages are smaller than their content"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "group-every-layer")
+def packed_layers_lost() -> Seen:
+    """In a packed layout, a sliding drafter leaves layers in no group."""
+    layers = {f"target{i}": full(16) if i % 2 else sliding(16, 128) for i in range(24)}
+    drafter = {f"draft{i}": sliding(16, 128, head_size=128) for i in range(2)}
+    return _lost_layers(layers | drafter)
+
+
+@probe(Kind.FAULT, "group-every-layer")
+def deepseek_drafter_lost() -> Seen:
+    """Beside DeepSeek-V4's layers, a GQA drafter lands in no group."""
+    fields: dict[str, Any] = {"mla": True, **_DEEPSEEK}
+    return _lost_layers(
+        {
+            "sliding": sliding(64, 128, **fields),
+            "c4": full(256, tokens_per_state=4, **fields),
+            "c128": full(256, tokens_per_state=128, **fields),
+            "draft": full(256, num_kv_heads=8, head_size=128),
+        }
+    )
+
+
+@probe(Kind.FAULT, "refuse-invalid-plans")
+def invalid_page_accepted() -> Seen:
+    """A block too small for one compressed state is planned, or asserts, instead
+    of being refused."""
+    _can_plan()
+    layers = {"bad": full(64, mla=True, tokens_per_state=128)}
+    with crash(AssertionError, ZeroDivisionError, refusal=ValueError) as crashed:
+        size = specs_in(plan(layers))["bad"].page_size_bytes
+        return size == 0, f"the planned page has {size} bytes"
+    return crashed.seen

@@ -1,0 +1,88 @@
+"""What a probe is, and the list of them all."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Kind(str, Enum):
+    FAULT = "fault"
+    FEATURE = "feature"
+
+
+class Result(str, Enum):
+    PRESENT = "present"
+    ABSENT = "absent"
+    UNKNOWN = "unknown"
+
+
+Seen = tuple[bool, str]
+"""Whether the fault or feature is there, and what was seen."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    kind: Kind
+    summary: str
+    patches: tuple[str, ...]
+    """The patches that cure the fault or bring the feature."""
+    run: Callable[[], Seen]
+
+
+PROBES: list[Probe] = []
+
+
+def probe(kind: Kind, *patches: str) -> Callable[[Callable[[], Seen]], Probe]:
+    """Register a function, which gives the probe its name and its summary.
+
+    Any exception that the function lets out means "unknown".
+    """
+
+    def register(run: Callable[[], Seen]) -> Probe:
+        summary = " ".join((inspect.getdoc(run) or "").partition("\n\n")[0].split())
+        PROBES.append(
+            Probe(run.__name__.replace("_", "-"), kind, summary, patches, run)
+        )
+        return PROBES[-1]
+
+    return register
+
+
+def describe(error: BaseException) -> str:
+    """Return one line: the exception, and the function that raised it."""
+    text = " ".join(str(error).split())[:200]
+    where = traceback.extract_tb(error.__traceback__)[-1].name
+    return f"{type(error).__name__} in {where}" + (f": {text}" if text else "")
+
+
+class Inconclusive(Exception):
+    """The probe's set-up did not behave as on any known release."""
+
+
+def require(condition: bool, otherwise: str) -> None:
+    """Check a probe's premise, so that a broken set-up can't pass for an answer."""
+    if not condition:
+        raise Inconclusive(otherwise)
+
+
+@dataclass
+class Crash:
+    seen: Seen = (False, "no error")
+
+
+@contextmanager
+def crash(
+    *errors: type[Exception], refusal: type[Exception] | None = None
+) -> Iterator[Crash]:
+    """Count `errors` in the block as the fault, and a `refusal` as sound behaviour."""
+    outcome = Crash()
+    try:
+        yield outcome
+    except errors as error:
+        outcome.seen = True, describe(error)
+    except refusal or () as error:
+        outcome.seen = False, f"refused: {describe(error)}"

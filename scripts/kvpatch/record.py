@@ -1,0 +1,37 @@
+"""The records that `apply` leaves for `revert`: JSON with a format version."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kvpatch.errors import Exit, KvpatchError
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+def dump_record(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **fields}, indent=2).encode() + b"\n"
+
+
+def load_record(path: Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
+    """Return the parsed record at `path`, or None if there is none."""
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format"] != FORMAT:
+            raise KvpatchError(
+                Exit.UNSUPPORTED,
+                f"{path} has format {fields['format']}, and this kvpatch reads "
+                f"{FORMAT}: upgrade kvpatch",
+            )
+        return parse(fields)
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise KvpatchError(
+            Exit.CONFLICT,
+            f"{path} is damaged: delete {path.parent}, and reinstall vLLM "
+            "if it is not a git checkout",
+        ) from error

@@ -1,0 +1,200 @@
+"""Try patches on copies of the files that they touch, far from the user's tree."""
+
+import io
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.git import Git, complaint, scratch_repo
+from kvpatch.pins import Pin
+from kvpatch.series import Patch
+from kvpatch.stock import stock_repo
+
+
+@dataclass(frozen=True)
+class File:
+    data: bytes
+    executable: bool = False
+
+    @property
+    def git_mode(self) -> str:
+        return "100755" if self.executable else "100644"
+
+
+Files = dict[str, File | None]
+"""Contents by path from the tree's root. None is a file that doesn't exist."""
+
+
+def read_file(path: Path) -> File | None:
+    try:
+        return File(path.read_bytes(), bool(path.stat().st_mode & 0o100))
+    except FileNotFoundError:
+        return None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    tree: str | None
+    """The result, or None if the patch doesn't fit."""
+    offset: int = 0
+    """How many lines from their stated places the hunks were found, in all."""
+    trouble: str = ""
+    """A file that the patch doesn't fit."""
+
+
+class Sandbox:
+    """A scratch repository in which a state of the target is a git tree id."""
+
+    def __init__(self, git: Git, pin: Pin, series: Sequence[Patch]) -> None:
+        self.git = git
+        self.pin = pin
+        self.series = series
+        self._in_index: str | None = None
+        self._has_ancestors = False
+        self._paths = {patch.name: self._touched_by(patch) for patch in series}
+
+    def _touched_by(self, patch: Patch) -> list[str]:
+        paths: list[str] = []
+        # The reverse names the old side of a rename.
+        for reverse in ([], ["-R"]) if b"\nrename from " in patch.data else ([],):
+            result = self.git.attempt(
+                "apply", "--numstat", "-z", *reverse, stdin=patch.data
+            )
+            if result.returncode:
+                raise KvpatchError(
+                    Exit.BAD_SERIES,
+                    f"{patch.path} is damaged ({complaint(result)}): get a fresh copy",
+                )
+            rows = os.fsdecode(result.stdout).split("\0")[:-1]
+            paths += [row.split("\t", 2)[2] for row in rows]
+        return paths
+
+    def paths(self, *patches: Patch, code_only: bool = False) -> list[str]:
+        """Return the files that `patches` touch; `code_only` keeps those in vllm/."""
+        paths = {path for patch in patches for path in self._paths[patch.name]}
+        return sorted(p for p in paths if not code_only or p.startswith("vllm/"))
+
+    def store(self, files: Mapping[str, File | None]) -> str:
+        self.git("read-tree", "--empty")
+        stage(self.git, files)
+        self._in_index = self.git("write-tree")
+        return self._in_index
+
+    def changes(self, old: str, new: str) -> Files:
+        return changed_files(self.git, old, new)
+
+    def attempt(
+        self,
+        tree: str,
+        patch: Patch,
+        *,
+        reverse: bool = False,
+        code_only: bool = False,
+        three_way: bool = False,
+    ) -> Attempt:
+        """Apply a patch to a tree: by context, and failing that by a merge."""
+        if not self.paths(patch, code_only=code_only):
+            return Attempt(tree)
+        flags = ["-R"] * reverse + ["--include=vllm/*"] * code_only
+        attempt = self._apply(tree, patch, flags)
+        if attempt.tree is None and three_way:
+            self._make_ancestors()
+            return self._apply(tree, patch, [*flags, "--3way"])
+        return attempt
+
+    def _apply(self, tree: str, patch: Patch, flags: list[str]) -> Attempt:
+        if self._in_index != tree:
+            self.git("read-tree", tree)
+        result = self.git.attempt(
+            "apply", "--cached", "-v", "--whitespace=nowarn", *flags, stdin=patch.data
+        )
+        report = result.stderr.decode(errors="replace")
+        if result.returncode == 0:
+            self._in_index = self.git("write-tree")
+            offsets = re.findall(r"\(offset -?(\d+) line", report)
+            return Attempt(self._in_index, sum(map(int, offsets)))
+        self._in_index = None if "--3way" in flags else tree
+        for path in self.paths(patch):
+            if re.search(rf"^(U|error:) {re.escape(path)}(:|$)", report, re.MULTILINE):
+                return Attempt(None, trouble=path)
+        raise KvpatchError(
+            Exit.ENVIRONMENT,
+            f"git can't try {patch.name} in {self.git.cwd} ({complaint(result)}): "
+            "mend that and run again",
+        )
+
+    def _make_ancestors(self) -> None:
+        """Store each file as each patch expects it: a merge needs that as its base.
+
+        A fork's history usually holds the release's files. A shallow clone's may
+        not, and then they come from the sdist.
+        """
+        if self._has_ancestors:
+            return
+        if not self._replay_series():
+            with self.git.path("objects/info/alternates").open("a") as alternates:
+                alternates.write(f"{stock_repo(self.pin) / 'objects'}\n")
+            self._replay_series()
+        self._has_ancestors = True
+
+    def _replay_series(self) -> bool:
+        index = self.git.path("ancestor-index")
+        git = self.git.with_env(GIT_INDEX_FILE=str(index))
+        complete = True
+        for patch in self.series:
+            for step in (f"--build-fake-ancestor={index}", "--cached"):
+                if git.attempt("apply", step, stdin=patch.data).returncode:
+                    complete = False
+                    break
+        return complete
+
+
+@contextmanager
+def sandbox(pin: Pin, series: Sequence[Patch], *borrow: Path) -> Iterator[Sandbox]:
+    with scratch_repo(*borrow) as git:
+        yield Sandbox(git, pin, series)
+
+
+def stage(git: Git, files: Mapping[str, File | None]) -> None:
+    """Put `files` in git's index."""
+    with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
+        copies = [Path(folder, str(number)) for number in range(len(files))]
+        for copy, file in zip(copies, files.values(), strict=True):
+            copy.write_bytes(file.data if file else b"")
+        blobs = git("hash-object", "-w", "--no-filters", "--", *copies).split()
+    entries = (
+        f"{file.git_mode if file else 0} {blob}\t{path}\0"
+        for (path, file), blob in zip(files.items(), blobs, strict=True)
+    )
+    git("update-index", "-z", "--index-info", stdin=os.fsencode("".join(entries)))
+
+
+def files_at(git: Git, tree: str, paths: Sequence[str], smudge: bool = False) -> Files:
+    """Read files from a tree; with `smudge`, as git would check them out."""
+    files: Files = dict.fromkeys(paths)
+    listing = git("ls-tree", "-z", tree, "--", *paths) if paths else ""
+    entries = [entry.split(maxsplit=3) for entry in listing.split("\0")[:-1]]
+    if smudge:  # --batch would give the size from before the filters.
+        blobs = [git.raw("cat-file", "--filters", f"{tree}:{e[3]}") for e in entries]
+    else:
+        blobs = _read_blobs(git, [entry[2] for entry in entries])
+    for (mode, _, _, path), data in zip(entries, blobs, strict=True):
+        files[path] = File(data, mode == "100755")
+    return files
+
+
+def _read_blobs(git: Git, ids: Sequence[str]) -> list[bytes]:
+    request = "".join(f"{blob}\n" for blob in ids).encode()
+    stream = io.BytesIO(git.raw("cat-file", "--batch=%(objectsize)", stdin=request))
+    return [stream.read(int(stream.readline()) + 1)[:-1] for _ in ids]
+
+
+def changed_files(git: Git, old: str, new: str, smudge: bool = False) -> Files:
+    """Return the content in `new` of each file that differs from `old`."""
+    names = git("diff-tree", "-r", "-z", "--name-only", "--no-renames", old, new)
+    return files_at(git, new, names.split("\0")[:-1], smudge)

@@ -1,0 +1,98 @@
+"""Judge by content which patches a tree has, and work out how to add the rest."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from kvpatch.sandbox import Sandbox
+from kvpatch.series import Patch
+
+
+class State(str, Enum):
+    APPLIED = "applied"
+    ABSENT = "absent"
+    CONFLICTING = "conflicting"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    patch: Patch
+    state: State
+    tree: str
+    """The tree once this patch and those before it are in, as far as they fit."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    verdicts: list[Verdict]
+    bare: str
+    """The tree with the applied patches taken out of vllm/."""
+
+    def having(self, state: State) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.state is state]
+
+    def names(self, state: State) -> list[str]:
+        return [verdict.patch.name for verdict in self.having(state)]
+
+
+def survey(box: Sandbox, tree: str, wanted: Sequence[Patch], checkout: bool) -> Survey:
+    """Judge `wanted` on `tree`. A checkout takes tests and docs too, and merges."""
+    result = _survey(box, tree, wanted, checkout, three_way=False)
+    if checkout and result.having(State.CONFLICTING):
+        # Only now, since a merge may have to download the release.
+        result = _survey(box, tree, wanted, checkout, three_way=True)
+    return result
+
+
+def _survey(
+    box: Sandbox, tree: str, wanted: Sequence[Patch], checkout: bool, three_way: bool
+) -> Survey:
+    # A later patch may rewrite an earlier one's lines, so peel from the top.
+    applied, bare = set(), tree
+    for patch in reversed(box.series):
+        code_only = not checkout or bool(box.paths(patch, code_only=True))
+        if peeled := _peel(box, bare, patch, code_only, three_way):
+            applied.add(patch.name)
+            bare = peeled
+
+    verdicts: list[Verdict] = []
+    conflicting: set[str] = set()
+    for patch in wanted:
+        state, detail = State.APPLIED, ""
+        if patch.name not in applied:
+            detail = _blocked_by(patch, conflicting)
+            if not detail:
+                attempt = box.attempt(
+                    tree, patch, code_only=not checkout, three_way=three_way
+                )
+                tree = attempt.tree or tree
+                detail = "" if attempt.tree else f"does not fit {attempt.trouble}"
+            state = State.CONFLICTING if detail else State.ABSENT
+        if detail:
+            conflicting.add(patch.name)
+        verdicts.append(Verdict(patch, state, tree, detail))
+    return Survey(verdicts, bare)
+
+
+def _blocked_by(patch: Patch, conflicting: Collection[str]) -> str:
+    return next((f"requires {n}" for n in patch.requires if n in conflicting), "")
+
+
+def _peel(
+    box: Sandbox, tree: str, patch: Patch, code_only: bool, three_way: bool
+) -> str | None:
+    """Return `tree` without the patch, or None if it doesn't have all of it."""
+    back = box.attempt(tree, patch, reverse=True, code_only=code_only)
+    if back.tree and back.offset:
+        # Where code repeats, a patch can fit both ways. The nearer fit is right.
+        forth = box.attempt(tree, patch, code_only=code_only)
+        if forth.tree and forth.offset < back.offset:
+            return None
+    if back.tree or not three_way:
+        return back.tree
+    if box.attempt(tree, patch, code_only=code_only, three_way=True).tree != tree:
+        return None
+    return box.attempt(
+        tree, patch, reverse=True, code_only=code_only, three_way=True
+    ).tree

@@ -1,0 +1,145 @@
+"""Find the vLLM to work on, and its version, without importing it."""
+
+import base64
+import csv
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.git import Git
+from kvpatch.pins import Pin, all_pins
+
+# `-c` puts the current folder first on sys.path, where a vllm/ may lie by chance.
+_FIND_VLLM = """
+import sys
+sys.path[:] = [entry for entry in sys.path if entry]
+import importlib.util
+spec = importlib.util.find_spec("vllm")
+print("\\n" + (spec and spec.origin or ""))
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    root: Path
+    """The folder that holds vllm/: site-packages, or the top of a source tree."""
+    python: str
+    is_checkout: bool
+
+    @property
+    def package(self) -> Path:
+        return self.root / "vllm"
+
+    def version(self) -> str | None:
+        if self.is_checkout:
+            # A checkout's _version.py dates from its last build; the tags don't.
+            git = Git(self.root, isolated=False)
+            tag = git.attempt("describe", "--tags", "--abbrev=0", "--match=v[0-9]*")
+            if tag.returncode == 0:
+                return tag.stdout.decode().strip().removeprefix("v")
+        metadata = r"^Version: *(\S+)"
+        sources = [
+            (self.package / "_version.py", r"""^__version__\b.*=\s*['"](.+?)['"]"""),
+            *((path / "METADATA", metadata) for path in self._dist_info()),
+            (self.root / "PKG-INFO", metadata),
+        ]
+        for path, pattern in sources:
+            if path.is_file():
+                text = path.read_text(encoding="utf-8", errors="replace")
+                if match := re.search(pattern, text, re.MULTILINE):
+                    return match[1]
+        return None
+
+    def pin(self) -> Pin:
+        """Return the pin for this version, ignoring a local part such as +cu130."""
+        version, pins = self.version(), all_pins()
+        for pin in pins:
+            if version and _public(version) == _public(pin.version):
+                return pin
+        known = " or ".join(pin.version for pin in pins)
+        if version:
+            problem = f"there is no series for vLLM {version} in {self.root}"
+        else:
+            problem = f"can't tell which version the vLLM in {self.root} is"
+        raise KvpatchError(
+            Exit.UNSUPPORTED,
+            f"{problem}: install {known}, or name the nearest of them with --pin",
+        )
+
+    def installed_hashes(self) -> dict[str, str]:
+        """Return the sha256 that the installer noted for each source file in vllm/."""
+        hashes = {}
+        for folder in self._dist_info():
+            if (folder / "RECORD").is_file():
+                lines = (folder / "RECORD").read_text(encoding="utf-8").splitlines()
+                for row in csv.reader(lines):
+                    if len(row) > 1 and row[0].startswith("vllm/"):
+                        kind, _, digest = row[1].partition("=")
+                        if kind == "sha256" and not row[0].endswith(".pyc"):
+                            raw = base64.urlsafe_b64decode(digest + "==")
+                            hashes[row[0]] = raw.hex()
+        return hashes
+
+    def _dist_info(self) -> list[Path]:
+        return sorted(self.root.glob("vllm-*.dist-info"))
+
+
+def _public(version: str) -> Version | None:
+    try:
+        return Version(Version(version).public)
+    except InvalidVersion:
+        return None
+
+
+def find_target(path: Path | None = None, python: str | None = None) -> Target:
+    """Return the vLLM at `path`, or else the one that `python` would import.
+
+    `path` is a folder that holds vllm/, that package itself, or a virtual
+    environment.
+    """
+    if path is not None and (path / "pyvenv.cfg").is_file():
+        python = python or str(path / "bin" / "python")
+        path = None
+    found = shutil.which(python or sys.executable)
+    if found is None:
+        raise KvpatchError(
+            Exit.USAGE, f"{python} is not a program: give --python an interpreter"
+        )
+    # Not resolved: a venv's interpreter is a link, and its place picks the venv.
+    python = str(Path(found).absolute())
+    if path is None:
+        package = _installed_package(python)
+    else:
+        package = path / "vllm" if (path / "vllm").is_dir() else path
+    package = package.resolve()
+    if package.name != "vllm" or not (package / "__init__.py").is_file():
+        raise KvpatchError(
+            Exit.UNSUPPORTED,
+            f"there is no vLLM in {path or package}: give the folder that holds vllm/",
+        )
+    return Target(package.parent, python, _is_checkout(package.parent))
+
+
+def _installed_package(python: str) -> Path:
+    result = subprocess.run([python, "-c", _FIND_VLLM], capture_output=True, text=True)
+    origin = (result.stdout.splitlines() or [""])[-1]
+    if result.returncode or not origin:
+        raise KvpatchError(
+            Exit.UNSUPPORTED,
+            f"vLLM is not installed for {python}: give a PATH, "
+            "or name vLLM's interpreter with --python",
+        )
+    return Path(origin).parent
+
+
+def _is_checkout(root: Path) -> bool:
+    """A repository further up doesn't count: a venv may sit inside any project."""
+    if not (root / ".git").exists():
+        return False
+    return bool(Git(root, isolated=False)("ls-files", "vllm/__init__.py"))

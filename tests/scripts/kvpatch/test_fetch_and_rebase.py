@@ -1,0 +1,144 @@
+"""Downloads, from a package index that the test serves, and moving to a new pin."""
+
+import hashlib
+import socket
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+from tiny_vllm import NAMES, PATCHED, STOCK, git, holds, lines, sdist, snapshot, write
+
+from kvpatch import commands, fetch
+from kvpatch.check import Finding
+from kvpatch.errors import Exit
+from kvpatch.probes.registry import Kind, Probe, Result
+
+
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def publish(home, monkeypatch):
+    """Serve an index, and return a function that puts an sdist on it."""
+    folder = home / "index/vllm"
+    folder.mkdir(parents=True)
+    server = HTTPServer(
+        ("127.0.0.1", 0), partial(QuietHandler, directory=folder.parent)
+    )
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}/"
+    monkeypatch.setenv("PIP_INDEX_URL", url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+    def add(version, data):
+        name = f"vllm-{version}.tar.gz"
+        (folder / name).write_bytes(data)
+        link = f'<a href="{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>'
+        (folder / "index.html").write_text(link)
+        return url
+
+    yield add
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def cached(home):
+    return home / "cache/sdists/vllm-1.0.0.tar.gz"
+
+
+def test_fetch_uses_the_index_in_pips_config(kvpatch, publish, cached, monkeypatch):
+    release = cached.read_bytes()
+    cached.write_bytes(b"cut short")
+    config = cached.parents[2] / "pip.conf"
+    config.write_text(f"[global]\nindex-url = {publish('1.0.0', release)}\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(config))
+    monkeypatch.delenv("PIP_INDEX_URL")
+    assert fetch._pip_settings()["index-url"].startswith("http://127.0.0.1:")
+    assert kvpatch("fetch").out == f"{cached}\n"
+    assert cached.read_bytes() == release
+    assert kvpatch("fetch").err == ""
+
+
+def test_a_wrong_checksum_keeps_nothing(kvpatch, publish, cached):
+    cached.unlink()
+    publish("1.0.0", b"something else")
+    run = kvpatch("fetch")
+    assert run.code == Exit.ENVIRONMENT
+    assert "sha256" in run.err.splitlines()[-1]
+    assert list(cached.parent.iterdir()) == []
+
+
+def test_no_network_says_where_to_put_the_file(kvpatch, cached, monkeypatch):
+    cached.unlink()
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        port = refusing.getsockname()[1]
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://me:hush@127.0.0.1:{port}/")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        run = kvpatch("fetch")
+    assert run.code == Exit.ENVIRONMENT
+    assert f"put the file at {cached}" in run.err.splitlines()[-1]
+    assert "hush" not in run.err
+
+
+@pytest.fixture
+def findings(monkeypatch):
+    """Stand in for the probes: the tiny release has nothing that they could run."""
+    answers = [
+        ("fix-core", Result.ABSENT),
+        ("fix-core", Result.PRESENT),
+        ("fix-pool", Result.ABSENT),
+        ("feature", Result.ABSENT),
+        ("feature", Result.UNKNOWN),
+    ]
+    found = [Finding(Probe("", Kind.FAULT, "", (n,), None), r, "") for n, r in answers]
+    monkeypatch.setattr(commands, "run_probes", lambda target, probes: found)
+
+
+def test_a_clean_rebase_writes_the_pin(kvpatch, publish, findings, patches, home):
+    upstream = {path: PATCHED[path] for path in ("vllm/pool.py", "docs/pool.md")}
+    release = sdist("1.1.0", STOCK | upstream | {"vllm/core.py": lines("a", a8=5)})
+    publish("1.1.0", release)
+    old = snapshot(patches)
+    report = kvpatch("rebase", "1.1.0", "--json").json
+    assert report["no_longer_needed"] == report["dropped"] == ["fix-pool"]
+    assert report["unknown"] == ["feature"]
+    row = patches.with_name("pins").read_text().splitlines()[-1]
+    assert row.split() == ["1.1.0", hashlib.sha256(release).hexdigest()]
+    listed = kvpatch("list", "--pin", "1.1.0", "--json").json["patches"]
+    assert [patch["name"] for patch in listed] == ["fix-core", "feature"]
+    merged = {"vllm/core.py": lines("a", a8=5, a10=2, a25=2)}
+    assert holds(home / "project/.work/v1.1.0", merged)
+    assert snapshot(patches) == old
+    kvpatch("rebase", "1.1.0").refused(Exit.USAGE, "already has a series")
+
+
+def test_a_conflict_is_finished_with_git(kvpatch, publish, findings, home):
+    publish("1.1.0", sdist("1.1.0", STOCK | {"vllm/pool.py": lines("b", b10=9)}))
+    run = kvpatch("rebase", "1.1.0", "--json")
+    assert run.code == Exit.CONFLICT
+    assert (run.json["stopped_at"], run.json["dropped"]) == ("fix-pool", [])
+    assert run.json["conflicts"] == ["vllm/pool.py"]
+    for command in ("export", "import"):
+        kvpatch(command, "--pin", "1.1.0").refused(Exit.CONFLICT, "git rebase")
+    kvpatch("rebase", "1.1.0").refused(Exit.CONFLICT, "has work in it")
+
+    work = home / "project/.work/v1.1.0"
+    write(work, {"vllm/pool.py": lines("b", b10=10)})
+    git(work, "add", "vllm/pool.py")
+    git(work, "-c", "core.editor=true", "rebase", "--continue")
+    assert kvpatch("export", "--pin", "1.1.0").code == Exit.OK
+    listed = kvpatch("list", "--pin", "1.1.0", "--json").json["patches"]
+    assert [patch["name"] for patch in listed] == NAMES
+
+
+def test_a_release_that_cannot_be_had_adds_no_pin(kvpatch, publish, home):
+    publish("1.1.0", sdist("1.1.0", STOCK))
+    before = snapshot(home / "project")
+    assert kvpatch("rebase", "1.2.0").code == Exit.UNSUPPORTED
+    assert kvpatch("rebase", "1.1.0", "--sha256", "0" * 64).code == Exit.ENVIRONMENT
+    assert snapshot(home / "project") == before

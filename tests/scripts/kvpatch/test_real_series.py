@@ -1,0 +1,87 @@
+"""The project's own patches, on the real releases."""
+
+import re
+import shutil
+
+import pytest
+
+from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
+from kvpatch.pins import all_pins
+from kvpatch.sandbox import files_at, sandbox
+from kvpatch.series import UPSTREAM_STATUS, read_series, with_requirements
+from kvpatch.stock import STOCK, stock_repo
+from kvpatch.survey import State, survey
+from kvpatch.work import export_series, import_series
+
+PINS = all_pins()
+each_pin = pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin.version)
+
+
+@pytest.fixture(scope="module", params=PINS, ids=lambda pin: pin.version)
+def imported(request, tmp_path_factory):
+    """A pin whose patches were copied and imported, away from the developer's tree."""
+    pin = request.param
+    project = tmp_path_factory.mktemp("project")
+    folder = shutil.copytree(pin.folder, project / "patches" / pin.folder.name)
+    copy = type(pin)(pin.version, pin.sha256, folder)
+    import_series(copy)
+    yield copy
+    shutil.rmtree(project)
+
+
+def test_import_then_export_changes_nothing(imported):
+    assert export_series(imported, check=True) == []
+
+
+def test_plain_git_am_applies_the_series(imported):
+    git = Git(imported.work_tree)
+    series = read_series(imported)
+    git("checkout", "--quiet", "--detach", STOCK)
+    git("am", "--whitespace=error", *(patch.path for patch in series))
+    assert git("rev-list", "--count", "stock..") == str(len(series))
+    assert git("diff", "patched") == ""
+    git("checkout", "--quiet", "patched")
+
+
+@each_pin
+def test_each_patch_applies_with_only_what_it_requires(pin):
+    """And then `status` finds just those, and the rest still go in on top."""
+    series = read_series(pin)
+    with sandbox(pin, series) as box:
+        stock = box.store(files_at(Git(stock_repo(pin)), STOCK, box.paths(*series)))
+        whole = survey(box, stock, series, checkout=False)
+        assert whole.names(State.ABSENT) == [patch.name for patch in series]
+        for patch in series:
+            tree, wanted = stock, with_requirements(series, [patch.name])
+            for step in wanted:
+                attempt = box.attempt(tree, step)
+                assert attempt.tree, f"{patch.name}: {step.name} in {attempt.trouble}"
+                tree = attempt.tree
+            found = survey(box, tree, series, checkout=False)
+            assert found.names(State.APPLIED) == [step.name for step in wanted]
+            assert found.names(State.CONFLICTING) == [], f"after {patch.name}"
+            rest = box.changes(whole.verdicts[-1].tree, found.verdicts[-1].tree)
+            assert [path for path in rest if path.startswith("vllm/")] == [], patch.name
+
+
+@each_pin
+def test_the_series_lists_every_patch_file(pin):
+    listed = {patch.path for patch in read_series(pin)}
+    assert listed
+    assert listed == set(pin.folder.glob("*.patch"))
+
+
+@each_pin
+def test_every_patch_is_well_formed(pin):
+    series = read_series(pin)
+    assert len({patch.subject for patch in series}) == len(series)
+    with sandbox(pin, series) as box:
+        for patch in series:
+            paths = box.paths(patch)
+            assert re.match(r"(\[[^]]+\])+ \w", patch.subject), patch.name
+            assert patch.description, patch.name
+            assert UPSTREAM_STATUS.fullmatch(patch.upstream_status or ""), patch.name
+            assert not re.search(r"(?im)^(\S+-by|Patch-Name):", patch.body), patch.name
+            assert f"\nFrom: {AUTHOR_NAME} <{AUTHOR_EMAIL}>\n".encode() in patch.data
+            assert any(path.startswith("vllm/") for path in paths), patch.name
+            assert any(path.startswith("tests/") for path in paths), patch.name

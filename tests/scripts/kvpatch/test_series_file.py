@@ -1,0 +1,76 @@
+"""Reading `pins`, `series` and the patches' messages."""
+
+import pytest
+from tiny_vllm import NAMES, PATCHED, SUBJECTS, code, holds
+
+from kvpatch.errors import Exit
+
+PLAIN = "fix-core.patch\nfix-pool.patch\nfeature.patch\n"
+
+
+def test_list_says_what_each_patch_is(kvpatch):
+    report = kvpatch("list", "--json").json
+    assert [patch["subject"] for patch in report["patches"]] == SUBJECTS
+    assert [
+        (p["name"], p["description"], p["upstream_status"], p["requires"])
+        for p in report["patches"]
+    ] == [
+        ("fix-core", "Why.", "Pending", []),
+        ("fix-pool", "Why.", "Fixed upstream in 1.1.0", []),
+        ("feature", "Why.", "Pending", ["fix-core"]),
+    ]
+    assert "requires: fix-core" in kvpatch("list").out
+    kvpatch("list", "--pin", "2.0.0").refused(Exit.UNSUPPORTED, "--pin 1.0.0")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(PLAIN.replace("\n", "\r\n").encode(), id="CRLF"),
+        pytest.param(PLAIN.replace("\n", "\r").encode(), id="CR"),
+        pytest.param(PLAIN.encode("utf-8-sig"), id="BOM"),
+        pytest.param(PLAIN.encode("utf-16"), id="UTF-16"),
+        pytest.param(f"# café\n{PLAIN}".encode("cp1252"), id="cp1252 comment"),
+        pytest.param(PLAIN.replace("\n", " # why\n\n\t").encode(), id="comments"),
+        pytest.param(PLAIN.strip().encode(), id="no last newline"),
+        pytest.param(b"./fix-core.patch\nfix-pool\nfeature\n", id="other spellings"),
+    ],
+)
+def test_a_series_file_as_editors_save_it(kvpatch, patches, data):
+    (patches / "series").write_bytes(data)
+    assert [p["name"] for p in kvpatch("list", "--json").json["patches"]] == NAMES
+
+
+def test_a_clone_made_with_autocrlf_applies(kvpatch, patches, site):
+    for path in (*patches.iterdir(), patches.with_name("pins")):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert kvpatch("apply", site).code == Exit.OK
+    assert holds(site, code(PATCHED))
+    assert b"\r" not in (site / "vllm/core.py").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("fix-core.patch\n\ngone.patch\n", ["series:3", "gone.patch"]),
+        ("fix-core.patch\nfix-core\n", ["series:2", "twice"]),
+        ("feature.patch\nfix-core.patch\n", ["series:1", "requires fix-core"]),
+        ("fix-core.patch fix-pool.patch\n", ["series:1", "one file name a line"]),
+        ("../v1.0.0/fix-core.patch\n", ["series:1"]),
+    ],
+)
+def test_a_bad_line_is_named(kvpatch, patches, text, words):
+    (patches / "series").write_text(text)
+    kvpatch("list").refused(Exit.BAD_SERIES, *words)
+
+
+@pytest.mark.parametrize("kept", [0, 200, -30])
+def test_a_truncated_patch_is_named(kvpatch, patches, site, kept):
+    path = patches / "fix-core.patch"
+    path.write_bytes(path.read_bytes()[:kept])
+    kvpatch("apply", site).refused(Exit.BAD_SERIES, "fix-core.patch")
+
+
+def test_a_bad_pin_is_named(kvpatch, patches):
+    patches.with_name("pins").write_text("# pins\n1.0.0 abc\n")
+    kvpatch("list").refused(Exit.BAD_SERIES, "pins:2", "sha256")
