@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -23,7 +24,17 @@ def chosen_tree():
 
 
 TREE = chosen_tree()
+USERS_ENVIRONMENT = dict(os.environ)
 environment.activate(TREE)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """kvpatch's tests start interpreters that must find vLLM as a user's would."""
+    if not item.path.is_relative_to(ROOT / "tests" / "scripts"):
+        return (yield)
+    with mock.patch.dict(os.environ, USERS_ENVIRONMENT, clear=True):
+        return (yield)
 
 
 def pytest_report_header():
@@ -35,8 +46,5 @@ def tree():
     return TREE
 
 
-@pytest.fixture(scope="session", autouse=True)
-def imported_the_chosen_tree():
-    overlay.assert_tree()
-    yield
+def pytest_sessionfinish():
     overlay.assert_tree()

@@ -17,7 +17,7 @@ from pathlib import Path
 from kvpatch.errors import Exit
 from kvpatch.files import locked
 from kvpatch.pins import get_pin
-from rig.paths import SCRIPTS, cache_dir
+from rig.paths import SCRIPTS, bytecode_dir, cache_dir
 
 TORCH = "torch==2.13.0"
 UV = "uv==0.13.15"
@@ -41,16 +41,14 @@ def enter() -> None:
                 _install(venv)
                 stamp.write_text(digest)
     if Path(sys.prefix).resolve() != venv.resolve():
-        python = _python(venv)
-        os.execve(python, [python, *sys.argv], {**os.environ, **bytecode_variables()})
+        os.execv(_python(venv), [_python(venv), *sys.argv])
+    cache_bytecode()
 
 
-def bytecode_variables() -> dict[str, str]:
-    """Cache bytecode, which halves an import of vLLM, but outside the trees."""
-    return {
-        "PYTHONDONTWRITEBYTECODE": "",
-        "PYTHONPYCACHEPREFIX": str(cache_dir() / "bytecode"),
-    }
+def cache_bytecode() -> None:
+    """Keep bytecode, which halves an import of vLLM, but outside the trees."""
+    sys.pycache_prefix = str(bytecode_dir())
+    sys.dont_write_bytecode = False
 
 
 @contextmanager

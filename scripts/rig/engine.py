@@ -16,6 +16,8 @@ from typing import Any
 from rig import environment, overlay
 
 TOP_LOGPROBS = 10
+# Right replies' logprobs differ by about 1e-6; one wrong page makes it 1e-2 or more.
+TOLERANCE = 1e-4
 
 OPTIONS: dict[str, Any] = {
     "dtype": "float32",
@@ -138,8 +140,8 @@ class _Host:
         self.schedule = self.scheduler.schedule
 
     def pages(self) -> list[int]:
-        groups = self.scheduler.kv_cache_config.kv_cache_groups
-        return [group.kv_cache_spec.block_size for group in groups]
+        managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        return [manager.block_size for manager in managers]
 
     def generate(
         self, prompts: Sequence[Tokens], max_tokens: int, salt: str | None

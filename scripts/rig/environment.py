@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from rig import bootstrap, hub, overlay
-from rig.paths import SCRIPTS, cache_dir
+from rig.paths import SCRIPTS, bytecode_dir, cache_dir
 
 
 def variables(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
@@ -16,7 +16,8 @@ def variables(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
         overlay.TREE_VARIABLE: str(tree or ""),
         overlay.KERNELS_VARIABLE: str(kernels or ""),
         "PYTHONPATH": os.pathsep.join(map(str, path)),
-        **bootstrap.bytecode_variables(),
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(bytecode_dir()),
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CACHE_ROOT": str(cache / "vllm"),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -41,8 +42,7 @@ def for_child(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
 def activate(tree: Path, kernels: Path | None = None) -> None:
     """Make this process, and its children, import vLLM from `tree`."""
     os.environ.update(variables(tree, kernels))
-    sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"]
-    sys.dont_write_bytecode = False
+    bootstrap.cache_bytecode()
     sys.path.append(str(tree))  # For the release's package metadata.
     overlay.install()
     overlay.assert_tree()

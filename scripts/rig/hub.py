@@ -28,6 +28,17 @@ def _config(architecture: str, model_type: str, context: int, **fields: Any) -> 
     }
 
 
+def _multimodal(context: int, image_tokens: int) -> Json:
+    """BLIP-2 with another model's sizes: vLLM imports it without torchvision."""
+    return {
+        "architectures": ["Blip2ForConditionalGeneration"],
+        "model_type": "blip-2",
+        "image_token_index": 1,
+        "num_query_tokens": image_tokens,
+        "text_config": _config("OPTForCausalLM", "opt", context),
+    }
+
+
 _OPT = _config("OPTForCausalLM", "opt", 2048)
 _LLAMA = _config("LlamaForCausalLM", "llama", 131072)
 
@@ -48,13 +59,47 @@ CONFIGS: dict[str, Json] = {
     "Qwen/Qwen3-Next-80B-A3B-Instruct": _config(
         "Qwen3NextForCausalLM", "qwen3_next", 262144
     ),
+    "llava-hf/llava-1.5-7b-hf": _multimodal(4096, image_tokens=576),
+    "Qwen/Qwen2.5-VL-3B-Instruct": _multimodal(128000, image_tokens=16384),
+}
+
+
+def _tokenizer(*special: str) -> dict[str, Json]:
+    """The files of a tokenizer that knows these tokens, numbered from 1."""
+    vocabulary = {token: index for index, token in enumerate(("<unk>", *special))}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": index, "content": token, "special": True, **flags}
+                for token, index in vocabulary.items()
+            ],
+            "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
+        },
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "unk_token": "<unk>",
+        },
+    }
+
+
+# A scheduler sizes a multimodal model's encoder budget from its processor.
+_PROCESSOR = {
+    **_tokenizer("<image>"),
+    "preprocessor_config.json": {"image_processor_type": "BlipImageProcessor"},
+    "processor_config.json": {"processor_class": "Blip2Processor"},
 }
 
 
 def _files() -> dict[str, Json]:
     return {
-        f"models--{name.replace('/', '--')}/snapshots/{_REVISION}/config.json": config
+        f"models--{name.replace('/', '--')}/snapshots/{_REVISION}/{file}": content
         for name, config in CONFIGS.items()
+        for file, content in {
+            "config.json": config,
+            **(_PROCESSOR if config["model_type"] == "blip-2" else {}),
+        }.items()
     }
 
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from kvpatch.files import locked
 from kvpatch.pins import Pin
 from rig import trees
+from rig.bootstrap import step
 from rig.paths import cache_dir
 
 HEAD_SIZES = [32, 64]
@@ -63,8 +64,9 @@ def build(pin: Pin) -> Path:
     compiler = _find_compiler()
     library.parent.mkdir(parents=True, exist_ok=True)
     with locked(library.parent), tempfile.TemporaryDirectory(dir=library.parent) as tmp:
-        if not library.exists():
-            print(f"compiling the CPU kernels of vLLM {pin.version}", flush=True)
+        if library.exists():
+            return library
+        with step(f"compiling the CPU kernels of vLLM {pin.version} (about a minute)"):
             csrc = Path(shutil.copytree(trees.stock(pin) / "csrc", Path(tmp, "csrc")))
             _compile(compiler, _write_unit(csrc), Path(tmp, library.name))
             Path(tmp, library.name).rename(library)

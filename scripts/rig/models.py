@@ -88,8 +88,9 @@ def build(name: str, **changes: Any) -> Path:
 
 def _write(fields: dict[str, Any], folder: Path) -> None:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
 
+    logging.disable_progress_bar()
     torch.manual_seed(0)
     config = AutoConfig.for_model(**fields)
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(

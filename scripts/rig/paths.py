@@ -13,3 +13,7 @@ SCRATCH = ROOT / ".work" / "rig"
 def cache_dir() -> Path:
     """Return kvpatch's cache folder, which the rig shares."""
     return files.cache_dir()
+
+
+def bytecode_dir() -> Path:
+    return cache_dir() / "bytecode"

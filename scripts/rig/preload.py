@@ -3,11 +3,12 @@
 They are four fifths of the cost of importing vLLM, and the same for every tree.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
 import os
-import sys
+from unittest import mock
 
 from rig import environment
 
@@ -39,9 +40,10 @@ _LIBRARIES = (
 def libraries() -> None:
     """Import them. vLLM itself stays out, so that each fork can choose its tree."""
     # Some of them read the offline and thread settings as they load.
-    os.environ.update(environment.variables(None))
-    for name in _LIBRARIES:
-        with contextlib.suppress(ImportError):  # A miss costs only time.
-            importlib.import_module(name)
-    assert "vllm" not in sys.modules
+    with mock.patch.dict(os.environ, environment.variables(None)):
+        for name in _LIBRARIES:
+            with contextlib.suppress(ImportError):  # A miss costs only time.
+                importlib.import_module(name)
+    # Forks then neither scan nor copy these objects.
     gc.freeze()
+    atexit.register(gc.unfreeze)

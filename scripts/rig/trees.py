@@ -1,5 +1,6 @@
 """The source trees that runs compare: a pin as released, and with its series."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from kvpatch.pins import Pin, get_pin
 from kvpatch.stock import lay_down
 from kvpatch.work import import_series
 from rig.paths import SCRATCH
+
+PIN_VARIABLE = "KVPATCH_PIN"
 
 
 def stock(pin: Pin) -> Path:
@@ -21,15 +24,13 @@ def patched(pin: Pin) -> Path:
 
 
 def pin_of(tree: Path) -> Pin:
-    """Return the pin that a tree comes from, by the version that its sdist records."""
+    """Return the pin that a tree comes from: $KVPATCH_PIN, or its sdist's version."""
+    if version := os.environ.get(PIN_VARIABLE):
+        return get_pin(version)
     path = tree / "vllm" / "_version.py"
-    found = (
-        re.search(r"version = '(\d+\.\d+\.\d+)", path.read_text())
-        if path.exists()
-        else None
+    text = path.read_text() if path.exists() else ""
+    if found := re.search(r"version = '(\d+\.\d+\.\d+)", text):
+        return get_pin(found[1])
+    raise KvpatchError(
+        Exit.UNSUPPORTED, f"{path} gives no version: name the release with --pin"
     )
-    if not found:
-        raise KvpatchError(
-            Exit.UNSUPPORTED, f"{path} gives no version: name the release with --pin"
-        )
-    return get_pin(found[1])

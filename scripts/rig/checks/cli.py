@@ -73,7 +73,8 @@ def main() -> int:
         bootstrap.enter()
         if args.upstream is not None:
             _become_pytest(args.tree or trees.patched(pins[0]), args.upstream)
-        if args.tree and not args.pin:
+        if args.tree:
+            os.environ[trees.PIN_VARIABLE] = args.pin or ""
             pins = [trees.pin_of(args.tree)]
         return _run(args, pins)
     except KvpatchError as error:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -84,6 +83,6 @@ def _work(job: Job, log: Path, pipe: "Connection[Result, Result]") -> None:
     except Exception as error:
         traceback.print_exc()
         result = Result(failures=[f"{type(error).__name__}: {error}"])
+    print(f"processor time: {sum(os.times()[:4]):.0f} s", flush=True)
     pipe.send(result)
-    sys.stdout.flush()
     os._exit(0)

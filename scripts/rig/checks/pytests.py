@@ -23,7 +23,7 @@ UPSTREAM_OPTIONS = (
     *("-p", "rig.upstream_plugin", "-p", "no:cacheprovider"),
     *("-o", "asyncio_default_fixture_loop_scope=function"),
 )
-_OPTIONS = ("-q", "--tb=short", "--continue-on-collection-errors", "--durations=5")
+_OPTIONS = ("-q", "--tb=short", "--continue-on-collection-errors", "--durations=15")
 
 
 def ours(tree: Path | None, *paths: str) -> Outcomes:
@@ -40,7 +40,10 @@ def upstream(
     """Run the tree's own tests: those under `targets` whose id `keep` accepts."""
     args = [
         *(str(tree / target) for target in targets),
-        *(f"--ignore-glob={tree / path}" for path in ignore),
+        *(
+            f"--deselect={name}" if "::" in name else f"--ignore-glob={tree / name}"
+            for name in ignore
+        ),
         *(f"--rootdir={tree}", "--timeout=120", "--disable-warnings"),
         *UPSTREAM_OPTIONS,
     ]

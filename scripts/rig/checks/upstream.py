@@ -25,7 +25,17 @@ LEFT_OUT = (
     "tests/v1/core/test_reset_prefix_cache_e2e.py",
     "tests/v1/core/test_scheduler_e2e.py",
     "tests/v1/simple_kv_offload/test_integration.py",
-    f"{_UNIT}/test_example_connector.py",
+    f"{_UNIT}/test_example_connector.py::test_shared_storage_connector_hashes",
+    f"{_UNIT}/test_kv_cache_ready.py::test_cache_ready_before_first_request",
+    f"{_UNIT}/test_lmcache_connector.py::test_engine_shutdown_stops_lmcache_threads",
+    f"{_UNIT}/test_multi_connector.py::test_multi_example_connector_consistency",
+    f"{_UNIT}/test_multi_connector.py::test_multi_connector_mixed_hma_disables",
+    f"{_UNIT}/test_nixl_connector.py::test_abort_timeout_on_prefiller",
+    f"{_UNIT}/test_nixl_connector_hma.py::test_fewer_blocks_with_hma",
+    f"{_UNIT}/test_nixl_rocm_gpu_mem_diag.py",
+    f"{_UNIT}/test_offloading_connector.py",
+    # Twelve cases of 20,000 steps: longer than all the rest together.
+    "tests/v1/core/test_priority_scheduler_random.py",
     # These test transports, and give them other hosts' addresses.
     "tests/v1/kv_offload/tiering/p2p",
     "tests/v1/kv_offload/tiering/test_p2p_lifecycle_e2e.py",

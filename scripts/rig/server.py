@@ -1,0 +1,133 @@
+"""`vllm serve` on loopback, from any tree, with the interface of an Engine."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+from rig import environment
+from rig.engine import OPTIONS, TOP_LOGPROBS, EngineError, Reply, Tokens, top_logprobs
+
+HOST = "127.0.0.1"
+START_SECONDS = 600
+
+
+class Server:
+    """A running server. Close it, or use it in a `with` block."""
+
+    def __init__(self, tree: Path, kernels: Path, model: Path, **options: Any) -> None:
+        with socket.create_server((HOST, 0)) as probe:
+            self._port = probe.getsockname()[1]
+        options = {
+            **OPTIONS,
+            "host": HOST,
+            "port": self._port,
+            "enable_prompt_tokens_details": True,
+            "return_tokens_as_token_ids": True,
+            **options,
+        }
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+            + [_flag(name, value) for name, value in options.items()],
+            cwd=tree,
+            env={
+                **environment.for_child(tree, kernels),
+                # The worker shares the engine's process: one import of vLLM fewer.
+                "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            },
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            self._wait_until_healthy()
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(
+        self, prompts: Sequence[Tokens], max_tokens: int = 1, salt: str | None = None
+    ) -> list[Reply]:
+        """Decode greedily, one request after another."""
+        return [self._complete(prompt, max_tokens, salt) for prompt in prompts]
+
+    def cold(self, prompt: Tokens, max_tokens: int = 1) -> Reply:
+        return self._complete(prompt, max_tokens, uuid.uuid4().hex)
+
+    def log(self) -> str:
+        descriptor = self._log.fileno()
+        size = os.fstat(descriptor).st_size
+        return os.pread(descriptor, size, 0).decode(errors="replace")
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._log.close()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _complete(self, prompt: Tokens, max_tokens: int, salt: str | None) -> Reply:
+        body = {
+            "prompt": list(prompt),
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": TOP_LOGPROBS,
+            "return_token_ids": True,
+            "cache_salt": salt,
+        }
+        start = time.perf_counter()
+        answer = json.loads(self._request("POST", "/v1/completions", json.dumps(body)))
+        choice = answer["choices"][0]
+        steps = choice["logprobs"]["top_logprobs"]
+        details = answer["usage"]["prompt_tokens_details"] or {}
+        return Reply(
+            tokens=choice["token_ids"],
+            logprobs=[top_logprobs(list(step.values())) for step in steps],
+            cached_tokens=details.get("cached_tokens", 0),
+            seconds=time.perf_counter() - start,
+        )
+
+    def _request(self, method: str, path: str, body: str | None = None) -> bytes:
+        connection = HTTPConnection(HOST, self._port, timeout=120)
+        try:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            data = response.read()
+        finally:
+            connection.close()
+        if response.status != 200:
+            raise EngineError(f"{self.log()[-3000:]}\n{response.status}: {data!r}")
+        return data
+
+    def _wait_until_healthy(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError):
+                self._request("GET", "/health")
+                return
+            time.sleep(0.2)
+        raise EngineError(f"{self.log()[-3000:]}\nvllm serve did not start")
+
+
+def _flag(name: str, value: Any) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"

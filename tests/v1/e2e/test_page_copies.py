@@ -1,0 +1,41 @@
+"""The copy behind a hit inside a page: needed, and never made too early."""
+
+import pytest
+from cold_and_warm import UNIT, Client
+
+from rig import trees
+from rig.engine import TOLERANCE
+
+CLEARLY_WRONG = 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("model", ["gemma3", "nemotronh_swa"])
+def test_dropping_the_copies_is_noticed(start, model):
+    with start(model, prefix_match_unit=UNIT) as engine:
+        client = Client(engine, model)
+        prompt = client.text(1000)
+        client.send(prompt)
+        engine.drop_copies(True)
+        assert client.distances(prompt)[0] > CLEARLY_WRONG
+
+
+def same_step_burst(engine):
+    """Cache 1,000 tokens, then admit the same continuation twice in one step."""
+    client = Client(engine, "burst")
+    prompt = client.text(1600)
+    client.send(prompt[:1000])
+    return client.compare(prompt, prompt)
+
+
+def test_no_copy_of_a_page_that_the_step_writes(start):
+    with start("lfm2", prefix_match_unit=UNIT) as engine:
+        for warm, cold in same_step_burst(engine):
+            assert warm.distance(cold) <= TOLERANCE
+            assert warm.cached_tokens >= 992
+
+
+def test_stock_copies_a_page_that_the_step_writes(start, pin):
+    with start("lfm2", tree=trees.stock(pin), prefix_match_unit=UNIT) as engine:
+        first, second = (warm.distance(cold) for warm, cold in same_step_burst(engine))
+    assert first <= TOLERANCE
+    assert second > CLEARLY_WRONG

@@ -1,0 +1,181 @@
+"""Every way to reuse a prefix gives the cold output, and the promised hit."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from cold_and_warm import UNIT, Client
+
+from rig import overlay, trees
+
+PIN = trees.pin_of(Path(os.environ[overlay.TREE_VARIABLE])).version
+
+# Where a hit is promised to end, to within one unit (one page without a unit).
+NOWHERE = "nowhere"
+PROMPT_END = "at the end of the earlier prompt"
+SHARED_END = "at the end of all that is shared"
+
+# Scenario -> pin -> the promise for (attention-only, Mamba) layouts.
+PROMISES = {
+    "next turn": {
+        "0.35.0": (PROMPT_END, PROMPT_END),
+        "0.28.0": (PROMPT_END, PROMPT_END),
+    },
+    "changed ending": {
+        "0.35.0": (NOWHERE, NOWHERE),
+        "0.28.0": (NOWHERE, NOWHERE),
+    },
+    "branch": {
+        "0.35.0": (NOWHERE, NOWHERE),
+        "0.28.0": (NOWHERE, NOWHERE),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    has_mamba: bool
+    pages: set
+    options: dict = field(default_factory=lambda: {"prefix_match_unit": UNIT})
+
+
+SETUPS = {
+    "gemma3": Setup("gemma3", False, {128}),
+    "gemma3-no-unit": Setup("gemma3", False, {128}, {}),
+    "gemma3-chunked": Setup(
+        "gemma3",
+        False,
+        {64},
+        {
+            "prefix_match_unit": UNIT,
+            "block_size": 64,
+            "max_num_batched_tokens": 300,
+            "max_num_seqs": 8,
+        },
+    ),
+    "nemotronh_swa": Setup("nemotronh_swa", True, {256}),
+    "lfm3": Setup("lfm3", True, {128}),
+}
+if PIN == "0.28.0":
+    del SETUPS["lfm3"]  # That release has no such model.
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def setup(request):
+    return SETUPS[request.param]
+
+
+@pytest.fixture(scope="module")
+def engine(setup, start):
+    with start(setup.model, **setup.options) as engine:
+        assert set(engine.pages) == setup.pages
+        yield engine
+
+
+@pytest.fixture
+def client(engine, request):
+    return Client(engine, request.node.name)
+
+
+@pytest.fixture
+def near(setup):
+    """Return the hits that end within one unit, or page, below `end`."""
+    grain = setup.options.get("prefix_match_unit") or math.lcm(*setup.pages)
+
+    def near(end, up_to=None):
+        return range((end - 1) // grain * grain, (up_to or end) + 1)
+
+    return near
+
+
+@pytest.fixture
+def promised(setup, near):
+    """Return the hits that keep a scenario's promise and claim no more than is."""
+
+    def promised(scenario, shared, prompt=None):
+        promise = PROMISES[scenario][PIN][setup.has_mamba]
+        end = {NOWHERE: 1, PROMPT_END: prompt, SHARED_END: shared}[promise]
+        return near(end, up_to=shared)
+
+    return promised
+
+
+# Inside a unit; around a unit's end; around the end of every layout's page.
+@pytest.mark.parametrize("length", [1000, 591, 592, 593, 511, 512, 513])
+def test_resend(client, near, length):
+    prompt = client.text(length)
+    client.send(prompt)
+    assert client.hit(prompt) in near(length, up_to=length - 1)
+
+
+@pytest.mark.parametrize(("length", "more"), [(1000, 120), (592, 1), (513, 300)])
+def test_extension(client, near, length, more):
+    prompt = client.text(length)
+    reply = client.send(prompt)
+    assert client.hit(prompt + client.other_than(reply, more)) in near(length)
+
+
+def test_next_turn(client, promised):
+    history = client.text(490)
+    for _ in range(2):
+        asked = len(history)
+        # The first reply crosses a page. No KV exists for a reply's last token.
+        history += client.send(history, max_tokens=45)
+        shared = len(history) - 1
+        history += client.text(30)
+        assert client.hit(history) in promised("next turn", shared, prompt=asked)
+
+
+def test_fork_leaves_the_shared_page_intact(client, near):
+    trunk = client.text(600)
+    reply = client.send(trunk)
+    left, right = (trunk + client.other_than(reply, 150) for _ in range(2))
+    assert client.hit(left) in near(600)
+    assert client.hit(right) in near(600)
+    assert client.hit(left) in near(750, up_to=749)
+    assert client.hit(trunk) in near(600, up_to=599)
+
+
+def test_burst_of_continuations(client, near):
+    trunk = client.text(600)
+    reply = client.send(trunk)
+    twin, other = (trunk + client.other_than(reply, 400) for _ in range(2))
+    first, second, third = client.hits(twin, twin, other)
+    assert first in near(600)
+    assert second in near(600, up_to=999)
+    assert third in near(600)
+
+
+def test_burst_of_resends(client, near):
+    prompt = client.text(600)
+    client.send(prompt)
+    for hit in client.hits(prompt, prompt, prompt):
+        assert hit in near(600, up_to=599)
+
+
+def test_burst_with_nothing_cached(client, near):
+    prompt = client.text(600)
+    longer = prompt + client.text(50)
+    assert client.hits(prompt, prompt, longer)[0] == 0
+    assert client.hit(longer) in near(650, up_to=649)
+
+
+@pytest.mark.parametrize("changed", [6, 40])
+def test_changed_ending(client, promised, changed):
+    prompt = client.text(770)
+    client.send(prompt)
+    shared = 770 - changed
+    follow_up = prompt[:shared] + client.other_than(prompt[shared:], changed)
+    assert client.hit(follow_up) in promised("changed ending", shared)
+
+
+def test_branch_inside_a_page(client, near, promised):
+    prompt = client.text(900)
+    client.send(prompt)
+    for _ in range(3):
+        branch = prompt[:420] + client.other_than(prompt[420:], 100)
+        assert client.hit(branch) in promised("branch", 420)
+    assert client.hit(prompt) in near(900, up_to=899)
