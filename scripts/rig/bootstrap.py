@@ -41,7 +41,7 @@ def enter() -> None:
                 _install(venv)
                 stamp.write_text(digest)
     if Path(sys.prefix).resolve() != venv.resolve():
-        os.execv(_python(venv), [_python(venv), *sys.argv])
+        os.execv(_python(venv), [str(_python(venv)), *sys.argv])
     cache_bytecode()
 
 

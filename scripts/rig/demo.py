@@ -6,10 +6,11 @@ import os
 import random
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvpatch.errors import KvpatchError
 from kvpatch.pins import get_pin
@@ -96,7 +97,9 @@ def _schedule(tree: Path, unit: int | None) -> list[Measure]:
 
 
 def table(stock: Sequence[Measure], patched: Sequence[Measure]) -> str:
-    columns = {"cached tokens": lambda measure: f"{measure.cached_tokens}"}
+    columns: dict[str, Callable[[Any], str]] = {
+        "cached tokens": lambda m: f"{m.cached_tokens}"
+    }
     if stock[0].seconds is not None:
         columns["first token, ms"] = lambda m: f"{m.seconds * 1000:.0f}"
         columns["logprobs against cold"] = lambda m: f"{m.distance:.1e}"

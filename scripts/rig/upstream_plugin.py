@@ -11,6 +11,8 @@ import zmq
 
 from rig import overlay
 
+_refused: set[str] = set()
+
 
 def _is_local(host: object) -> bool:
     name = host.decode() if isinstance(host, bytes) else str(host or "localhost")
@@ -23,6 +25,7 @@ def _is_local(host: object) -> bool:
 
 def _require_local(host: object) -> None:
     if not _is_local(host):
+        _refused.add(f"{os.environ.get('PYTEST_CURRENT_TEST')}: {host}")
         raise OSError(f"tests stay on loopback; refused {host}")
 
 
@@ -56,3 +59,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     # Upstream frees GPU memory with a full garbage collection after each test.
     for item in items:
         item.add_marker("skip_global_cleanup")
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    for attempt in sorted(_refused):
+        terminalreporter.write_line(f"refused a connection: {attempt}")

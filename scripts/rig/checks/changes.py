@@ -61,7 +61,7 @@ def function_of(test: str) -> str:
 
 def _test_functions(scope: ast.Module | ast.ClassDef, prefix: str) -> dict[str, str]:
     """Map each test's id to its code, decorators included, layout aside."""
-    functions = {}
+    functions: dict[str, str] = {}
     for node in scope.body:
         if isinstance(node, ast.ClassDef):
             functions |= _test_functions(node, f"{prefix}::{node.name}")

@@ -7,7 +7,9 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import TypeAlias
 
 from rig import environment
 
@@ -23,6 +25,9 @@ class Result:
             self.passed += 1
         else:
             self.failures.append(failure)
+
+
+_Pipe: TypeAlias = "Connection[Result, Result]"
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ def run_all(jobs: Sequence[Job], workers: int, logs: Path) -> Iterator[Finished]
     """Yield each job as it ends."""
     context = multiprocessing.get_context("fork")
     waiting = sorted(jobs, key=lambda job: -job.cost)
-    running = {}
+    running: dict[_Pipe, tuple[BaseProcess, Job, Path, float]] = {}
     while waiting or running:
         while waiting and len(running) < workers:
             job = waiting.pop(0)
@@ -53,7 +58,9 @@ def run_all(jobs: Sequence[Job], workers: int, logs: Path) -> Iterator[Finished]
             log.write_bytes(b"")
             print(f"start  {job.name}", flush=True)
             ours, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=_work, args=(job, log, theirs))
+            process: BaseProcess = context.Process(
+                target=_work, args=(job, log, theirs)
+            )
             process.start()
             theirs.close()
             running[ours] = (process, job, log, time.monotonic())
@@ -66,7 +73,7 @@ def run_all(jobs: Sequence[Job], workers: int, logs: Path) -> Iterator[Finished]
             yield Finished(job, result, time.monotonic() - start, log)
 
 
-def _receive(pipe: "Connection[Result, Result]") -> Result:
+def _receive(pipe: _Pipe) -> Result:
     with pipe:
         try:
             if pipe.poll():
@@ -76,7 +83,7 @@ def _receive(pipe: "Connection[Result, Result]") -> Result:
     return Result(failures=["the job's process died"])
 
 
-def _work(job: Job, log: Path, pipe: "Connection[Result, Result]") -> None:
+def _work(job: Job, log: Path, pipe: _Pipe) -> None:
     environment.send_output_to(log)
     try:
         result = job.run()

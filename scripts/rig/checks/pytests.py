@@ -23,7 +23,7 @@ UPSTREAM_OPTIONS = (
     *("-p", "rig.upstream_plugin", "-p", "no:cacheprovider"),
     *("-o", "asyncio_default_fixture_loop_scope=function"),
 )
-_OPTIONS = ("-q", "--tb=short", "--continue-on-collection-errors", "--durations=15")
+_OPTIONS = ("-qrfEs", "--tb=short", "--continue-on-collection-errors", "--durations=15")
 
 
 def ours(tree: Path | None, *paths: str) -> Outcomes:
