@@ -45,8 +45,10 @@ class OffloadConnector(KVConnectorBase_V1, SupportsHMA):
         self.offers = {}
         self.loads = []
 
-    def wanted(self, index, column, block, num_local):
-        return column >= num_local // self.layout.span(self.layout.groups[index])
+    def wanted(self, request, group, column, block, num_local):
+        if group.kind == "dflash":  # Its lookup asks only for what drafts read.
+            num_local = max(num_local, request.num_tokens - group.window + 1)
+        return column >= num_local // self.layout.span(group)
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         offer = self.offers.get(request.request_id)
@@ -58,13 +60,14 @@ class OffloadConnector(KVConnectorBase_V1, SupportsHMA):
         if not num_external_tokens:
             return
         offer = self.offers.pop(request.request_id)
+        num_local = offer.end - num_external_tokens
         targets = [
             (index, column)
             for index, group in enumerate(self.layout.groups)
             for column, block in enumerate(blocks.blocks[index])
             if column * self.layout.span(group) < offer.end
             and not block.is_null
-            and self.wanted(index, column, block, offer.end - num_external_tokens)
+            and self.wanted(request, group, column, block, num_local)
         ]
         self.loads.append(
             Load(
@@ -97,5 +100,5 @@ class PrefillConnector(OffloadConnector):
 
     supports_divergent_local_hybrid_hits = True
 
-    def wanted(self, index, column, block, num_local):
+    def wanted(self, request, group, column, block, num_local):
         return block.block_hash is None
