@@ -3,7 +3,9 @@
 import argparse
 import errno
 import json
+import os
 import signal
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -234,8 +236,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(args, Exit.INTERRUPTED, "interrupted: run the command again")
     finally:
         signal.signal(signal.SIGTERM, previous)
-    for line in [json.dumps(report.fields, indent=2)] if args.json else report.lines:
-        print(line)
+    lines = [json.dumps(report.fields, indent=2)] if args.json else report.lines
+    try:
+        print("".join(f"{line}\n" for line in lines), end="", flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would flush again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return report.code
 
 

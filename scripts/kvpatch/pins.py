@@ -24,8 +24,8 @@ class Pin:
         if self.folder.parent == BUNDLED:
             raise KvpatchError(
                 Exit.USAGE,
-                "this command edits the series: run it in a clone of the project "
-                "with KVPATCH_PATCHES=patches",
+                "this command edits the series: run `pip install -e .` in a clone of "
+                "the project, or point KVPATCH_PATCHES at a clone's patches/",
             )
         return self.folder.parents[1] / ".work" / self.folder.name
 

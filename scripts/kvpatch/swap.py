@@ -35,11 +35,13 @@ class Swap:
             return
         slot = self._slot()
         write_new(slot, file.data)
-        mode = (dest if dest.exists() else slot).stat().st_mode & 0o7777
+        # A new file takes after its folder, whatever the umask of this run.
+        model = next(path for path in (dest, *dest.parents) if path.exists())
+        mode = model.stat().st_mode & (0o7777 if model == dest else 0o666)
         if file.executable != bool(mode & 0o100):
             mode = mode | (mode & 0o444) >> 2 if file.executable else mode & ~0o111
         slot.chmod(mode)
-        _copy_owner(dest, slot)
+        _copy_owner(model, slot)
         self._steps.append((dest, slot))
 
     def copy(self, source: Path, dest: Path) -> None:
@@ -72,6 +74,8 @@ class Swap:
                     if not folder.exists():
                         folder.mkdir()
                         self._new_folders.append(folder)
+                        shutil.copymode(folder.parent, folder)
+                        _copy_owner(folder.parent, folder)
             self._undo.append((dest, old))
             _put(new, dest)
 
@@ -91,7 +95,7 @@ def _put(source: Path | None, dest: Path) -> None:
 
 def _copy_owner(source: Path, dest: Path) -> None:
     """Keep a user's files theirs when root patches them."""
-    with suppress(FileNotFoundError, PermissionError):
+    with suppress(OSError):
         status = source.stat()
         os.chown(dest, status.st_uid, status.st_gid)
 

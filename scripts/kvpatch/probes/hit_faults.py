@@ -11,7 +11,7 @@ OTHER = 99_999
 @probe(Kind.FAULT, "same-step-page-copy")
 def same_step_copy() -> Seen:
     """A request copies a page that the same step has yet to write: wrong KV."""
-    engine = Engine(full(816), mamba(816), unit=16)
+    engine = Engine(full(816), mamba(816), unit=16, retention=0)
     engine.run(range(6001))
     require(engine.hit(range(9000)) > 0, "a cached prefix gives no hit")
     for _ in range(2):
@@ -27,10 +27,10 @@ def same_step_copy() -> Seen:
 def mamba_wrong_state() -> Seen:
     """Beside a group of smaller pages, Mamba caches a state under the wrong
     position: wrong KV."""
-    engine = Engine(full(3584), mamba(3584), sliding(64, 2048))
+    engine = Engine(full(3584), mamba(3584), sliding(64, 2048), retention=DENSE)
     engine.run(range(11_950))
     # A state exists only where a forward pass ended.
-    hits = {engine.hit([*range(shared), OTHER]) for shared in (3584, 7168, 11_950)}
+    hits = {engine.hit([*range(shared), OTHER]) for shared in range(0, 11_950, 3584)}
     wrong = sorted(hits - engine.chunk_ends - {0})
     return bool(wrong), f"hits at {sorted(hits)}, states at {sorted(engine.chunk_ends)}"
 
@@ -57,20 +57,6 @@ def untruncated_full_group() -> Seen:
     return max(held) > hit, f"a hit of {hit} tokens came with blocks for {held}"
 
 
-@probe(Kind.FAULT, "truncate-full-groups")
-def per_group_dcp() -> Seen:
-    """The per-group lookup that connectors use ignores DCP."""
-    engine = Engine(full(16), mamba(32), dcp=2)
-    engine.prefill(range(100), [96])
-    require(engine.hit(range(100)) == 96, "the main lookup misses")
-    with crash(AssertionError) as crashed:
-        hit = engine.manager.get_computed_blocks_for_connector(
-            engine.request(range(100))
-        )
-        return hit[1] != 96 or hit[3], f"96 cached tokens hit {hit[1]} for a connector"
-    return crashed.seen
-
-
 @probe(Kind.FAULT, "multi-group-hits")
 def order_dependent_hit() -> Seen:
     """With two full-attention groups, the hit depends on their order."""
@@ -81,34 +67,6 @@ def order_dependent_hit() -> Seen:
         engine.evict(tables[pages.index(16)][2:])
         hits.append(engine.hit(range(100)))
     return hits[0] != hits[1], f"the two orders hit {hits[0]} and {hits[1]} tokens"
-
-
-@probe(Kind.FAULT, "connector-lagging-full")
-def connector_lagging_full() -> Seen:
-    """The connector lookup trusts the first full-attention group alone."""
-    engine = Engine(full(16), full(32), mamba(32))
-    tables = engine.prefill(range(97), [96])
-    require(engine.hit(range(200)) == 96, "a cached prefix gives no hit")
-    engine.evict(tables[1][1:])
-    request = engine.request(range(200))
-    hit = engine.manager.get_computed_blocks_for_connector(request)[1]
-    return hit > 32, f"a local hit of {hit} tokens, of which one group holds 32"
-
-
-@probe(Kind.FAULT, "connector-partial-hits")
-def connector_lagging_window() -> Seen:
-    """The scheduler asserts when a connector extends a partial hit whose sliding
-    window was evicted."""
-    engine = Engine(full(16), mamba(32), sliding(16, 24), unit=16)
-    tables = engine.prefill(range(49), [48])
-    engine.evict(tables[2][1:])
-    request = engine.request(range(100))
-    blocks, hit, *_ = engine.manager.get_computed_blocks_for_connector(request)
-    if hit % 32 == 0:
-        return False, f"the local hit of {hit} tokens has no tail to cut"
-    with crash(AssertionError) as crashed:
-        engine.manager.truncate_computed_blocks(blocks, hit - hit % 32)
-    return crashed.seen
 
 
 @probe(Kind.FAULT, "partial-hit-events")
@@ -147,7 +105,7 @@ def lookahead_stall() -> Seen:
     """With multi-module MTP, a prompt that ends just past a page never finishes."""
     if not has_lookahead_hashes():
         return False, "this vLLM has no lookahead hashes"
-    engine = Engine(full(32), mamba(32), lookahead=3)
+    engine = Engine(full(32), mamba(32), unit=4, lookahead=3)
     engine.run(range(40))
     with crash(Stalled, IndexError) as crashed:
         engine.run(range(1000, 1065))

@@ -23,10 +23,13 @@ def planner() -> Any:
     return importlib.import_module(name)
 
 
+def _managers() -> Any:
+    return importlib.import_module("vllm.v1.core.single_type_kv_cache_manager")
+
+
 def _manager(name: str) -> Any:
     """Return that manager's class if layers are described through it, else None."""
-    managers = importlib.import_module("vllm.v1.core.single_type_kv_cache_manager")
-    manager = getattr(managers, f"{name}Manager")
+    manager = getattr(_managers(), f"{name}Manager")
     return manager if hasattr(manager, "layer_config") else None
 
 
@@ -71,6 +74,19 @@ def chunked(page: int, chunk: int, **fields: Any) -> Any:
     return _attention(name, f"{name}Spec", policy, page, fields)
 
 
+def dflash(page: int, window: int) -> Any | None:
+    """Return a DFlash drafter's layer, or None where it has no manager of its own."""
+    if not hasattr(_managers(), "DFlashSlidingWindowManager"):
+        return None
+    policy = {
+        "sliding_window": window,
+        "num_speculative_tokens": 3,
+        "num_lookahead_tokens": 3,
+        "max_in_flight_steps": 1,
+    }
+    return _attention("DFlashSlidingWindow", "SlidingWindowSpec", policy, page, {})
+
+
 def mamba(page: int) -> Any:
     import torch
 
@@ -98,7 +114,7 @@ def group_of(name: str, layer: Any) -> Any:
 
 def specs_in(groups: list[Any]) -> dict[str, Any]:
     """Return the spec that the runner will use for each planned layer."""
-    specs = {}
+    specs: dict[str, Any] = {}
     for group in groups:
         holder = getattr(group, "kv_cache_spec", group)
         own = getattr(holder, "kv_cache_specs", {})

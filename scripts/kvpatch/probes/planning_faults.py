@@ -3,6 +3,7 @@
 A plan may always be refused with a ValueError, unless the probe says otherwise.
 """
 
+import importlib
 from typing import Any
 
 from kvpatch.probes.layers import (
@@ -70,7 +71,10 @@ def scheduler_skips_zeroing() -> Seen:
     require(workers.has_mixed_precision_kv_cache, "the workers see one precision")
     if "needs_kv_cache_zeroing" in vars(workers):  # Planning has set it by now.
         workers.needs_kv_cache_zeroing = True
-    scheduler = planner().generate_scheduler_kv_cache_config([workers])
+    module = planner()
+    if not hasattr(module, "generate_scheduler_kv_cache_config"):
+        module = importlib.import_module("vllm.v1.core.kv_cache_utils")
+    scheduler = module.generate_scheduler_kv_cache_config([workers])
     zeroes = scheduler.needs_kv_cache_zeroing
     return not zeroes, f"the scheduler has needs_kv_cache_zeroing={zeroes}"
 
@@ -91,13 +95,14 @@ def promote_two_windows() -> Seen:
 
 @probe(Kind.FAULT, "safe-promotion")
 def promote_empty_page() -> Seen:
-    """Promotion gives a compressed layer a page of zero bytes."""
+    """Promotion gives a compressed layer a page of zero bytes, or crashes on it."""
     _can_plan(hybrid=False)
     layers = {
         "full": full(64, mla=True),
         "sliding": sliding(256, 512, mla=True, tokens_per_state=128),
     }
-    with crash(AssertionError, ZeroDivisionError, refusal=ValueError) as crashed:
+    errors = (AssertionError, TypeError, ZeroDivisionError)
+    with crash(*errors, refusal=ValueError) as crashed:
         size = specs_in(plan(layers, hybrid=False))["sliding"].page_size_bytes
         return size == 0, f"the promoted page has {size} bytes"
     return crashed.seen

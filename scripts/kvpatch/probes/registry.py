@@ -76,7 +76,7 @@ class Crash:
 
 @contextmanager
 def crash(
-    *errors: type[Exception], refusal: type[Exception] | None = None
+    *errors: type[Exception], refusal: type[Exception] | tuple[()] = ()
 ) -> Iterator[Crash]:
     """Count `errors` in the block as the fault, and a `refusal` as sound behaviour."""
     outcome = Crash()
@@ -84,5 +84,5 @@ def crash(
         yield outcome
     except errors as error:
         outcome.seen = True, describe(error)
-    except refusal or () as error:
+    except refusal as error:
         outcome.seen = False, f"refused: {describe(error)}"

@@ -47,6 +47,16 @@ def test_apply_then_revert_gives_the_exact_tree_back(kvpatch, states, site):
     assert kvpatch("revert", site, "--json").json["files"] == []
 
 
+def test_new_files_are_as_readable_as_their_folder_under_any_umask(spawn, site):
+    (site / "vllm").chmod(0o755)
+    process = spawn("apply", site, umask=0o077)
+    process.stdout.close()  # Nor does it matter whether anyone reads the report.
+    assert (process.stderr.read(), process.wait()) == ("", Exit.OK)
+    paths = ("fine", "fine/__init__.py", ".kvpatch", ".kvpatch/record.json")
+    modes = [(site / "vllm" / path).stat().st_mode & 0o777 for path in paths]
+    assert modes == [0o755, 0o644] * 2
+
+
 def test_only_vllm_changes_in_an_unpacked_sdist(kvpatch, home):
     write(home / "sdist", STOCK)
     assert kvpatch("apply", "sdist").code == Exit.OK

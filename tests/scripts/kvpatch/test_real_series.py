@@ -2,15 +2,20 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from kvpatch.check import needless_patches, run_probes
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
 from kvpatch.pins import all_pins
+from kvpatch.probes import PROBES
+from kvpatch.probes.registry import Result
 from kvpatch.sandbox import files_at, sandbox
 from kvpatch.series import UPSTREAM_STATUS, read_series, with_requirements
 from kvpatch.stock import STOCK, stock_repo
 from kvpatch.survey import State, survey
+from kvpatch.target import find_target
 from kvpatch.work import export_series, import_series
 
 PINS = all_pins()
@@ -23,7 +28,7 @@ def imported(request, tmp_path_factory):
     pin = request.param
     project = tmp_path_factory.mktemp("project")
     folder = shutil.copytree(pin.folder, project / "patches" / pin.folder.name)
-    copy = type(pin)(pin.version, pin.sha256, folder)
+    copy = replace(pin, folder=folder)
     import_series(copy)
     yield copy
     shutil.rmtree(project)
@@ -85,3 +90,24 @@ def test_every_patch_is_well_formed(pin):
             assert f"\nFrom: {AUTHOR_NAME} <{AUTHOR_EMAIL}>\n".encode() in patch.data
             assert any(path.startswith("vllm/") for path in paths), patch.name
             assert any(path.startswith("tests/") for path in paths), patch.name
+
+
+def test_the_probes_tell_stock_from_patched(imported, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    names = {patch.name for patch in read_series(imported)}
+    git, target = Git(imported.work_tree), find_target(imported.work_tree)
+    git("checkout", "--quiet", "--detach", STOCK)
+    stock = run_probes(target, PROBES)
+    git("checkout", "--quiet", "patched")
+    patched = run_probes(target, PROBES)
+
+    assert [f for f in stock + patched if f.result is Result.UNKNOWN] == []
+    assert names.intersection(needless_patches(stock)) == set()
+    for before, after in zip(stock, patched, strict=True):
+        if before.as_patched or names >= set(after.probe.patches):
+            assert after.as_patched, after
+
+
+def test_every_probe_names_real_patches():
+    names = {patch.name for pin in PINS for patch in read_series(pin)}
+    assert {name for probe in PROBES for name in probe.patches} - names == set()

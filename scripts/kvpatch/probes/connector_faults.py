@@ -1,0 +1,85 @@
+"""Faults in the paths that a KV connector takes."""
+
+from kvpatch.probes.engine import DENSE, Engine
+from kvpatch.probes.layers import dflash, full, mamba, sliding
+from kvpatch.probes.registry import Kind, Seen, crash, probe, require
+
+
+@probe(Kind.FAULT, "truncate-full-groups")
+def per_group_dcp() -> Seen:
+    """The per-group lookup that connectors use ignores DCP."""
+    engine = Engine(full(16), mamba(32), dcp=2)
+    engine.prefill(range(100), [96])
+    require(engine.hit(range(100)) == 96, "the main lookup misses")
+    with crash(AssertionError) as crashed:
+        hit = engine.manager.get_computed_blocks_for_connector(
+            engine.request(range(100))
+        )
+        return hit[1] != 96 or hit[3], f"96 cached tokens hit {hit[1]} for a connector"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "connector-lagging-full")
+def connector_lagging_full() -> Seen:
+    """The connector lookup trusts the first full-attention group alone."""
+    engine = Engine(full(16), full(32), mamba(32))
+    tables = engine.prefill(range(97), [96])
+    require(engine.hit(range(200)) == 96, "a cached prefix gives no hit")
+    engine.evict(tables[1][1:])
+    request = engine.request(range(200))
+    hit = engine.manager.get_computed_blocks_for_connector(request)[1]
+    return hit > 32, f"a local hit of {hit} tokens, of which one group holds 32"
+
+
+@probe(Kind.FAULT, "connector-partial-hits")
+def connector_lagging_window() -> Seen:
+    """The scheduler asserts when a connector extends a partial hit whose sliding
+    window was evicted."""
+    engine = Engine(full(16), mamba(32), sliding(16, 24), unit=16)
+    tables = engine.prefill(range(49), [48])
+    engine.evict(tables[2][1:])
+    request = engine.request(range(100))
+    blocks, hit, *_ = engine.manager.get_computed_blocks_for_connector(request)
+    if hit % 32 == 0:
+        return False, f"the local hit of {hit} tokens has no tail to cut"
+    with crash(AssertionError) as crashed:
+        engine.manager.truncate_computed_blocks(blocks, hit - hit % 32)
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "mamba-sync-load-blocks")
+def sync_load_overdraws_pool() -> Seen:
+    """A synchronous load into a nearly full pool stops the engine."""
+
+    def admitted(blocks: int) -> bool:
+        engine = Engine(full(16), mamba(16), blocks=blocks)
+        request = engine.request(range(48))
+        allocate = engine.manager.allocate_slots
+        return allocate(request, 16, num_external_computed_tokens=32) is not None
+
+    require(admitted(20), "a large pool does not admit the load")
+    with crash(ValueError) as crashed:
+        for blocks in range(3, 7):
+            admitted(blocks)
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "dflash-unloaded-pages")
+def dflash_unloaded_pages() -> Seen:
+    """DFlash pages that a load never wrote are cached: wrong draft KV."""
+    drafter = dflash(4, 8)
+    if drafter is None:
+        return False, "this vLLM has no DFlash manager"
+    engine = Engine(full(4), drafter, retention=DENSE)
+    request, manager = engine.request(range(40)), engine.manager
+    manager.allocate_slots(
+        request, 0, num_external_computed_tokens=36, delay_cache_blocks=True
+    )
+    manager.cache_blocks(request, 36)
+    blocks = manager.get_blocks(request.request_id).blocks[1]
+    cached = [4 * index for index, block in enumerate(blocks) if block.block_hash]
+    require(bool(cached), "no loaded page is cached")
+    # A connector loads only from the first page that this request's drafts read.
+    window = manager.coordinator.single_type_managers[1]
+    loaded = window.get_num_skipped_tokens(40) // 4 * 4
+    return cached[0] < loaded, f"loaded from token {loaded}, cached from {cached[0]}"

@@ -1,0 +1,112 @@
+"""How `check` reports. test_real_series.py runs the probes on real releases."""
+
+import pytest
+from tiny_vllm import STOCK, lines, write
+
+from kvpatch import commands
+from kvpatch.check import Finding, select_probes
+from kvpatch.errors import Exit
+from kvpatch.pins import get_pin
+from kvpatch.probes import PROBES
+from kvpatch.probes.registry import Inconclusive, Kind, Result, crash, require
+from kvpatch.releases import fits, render
+
+CONFIG = """
+import dataclasses
+CacheConfig = dataclasses.make_dataclass("CacheConfig", {})
+"""
+
+
+def results(run):
+    return {(probe["result"], probe["detail"]) for probe in run.json["probes"]}
+
+
+@pytest.mark.parametrize(
+    "source, why",
+    [
+        ("import no_such_dependency", "No module named 'no_such_dependency'"),
+        ("import os; os._exit(0)", "status 0"),
+        ("import os; os.kill(os.getpid(), 9)", "status -9"),
+    ],
+)
+def test_a_vllm_that_cannot_be_imported_is_unknown(kvpatch, site, source, why):
+    write(site, {"vllm/__init__.py": source})
+    run = kvpatch("check", site, "--json")
+    assert run.code == Exit.UNKNOWN
+    assert len(run.json["probes"]) == len(PROBES)
+    ((result, detail),) = results(run)
+    assert result == "unknown"
+    assert why in detail
+
+
+def test_a_vllm_that_hangs_is_unknown(kvpatch, site):
+    write(site, {"vllm/__init__.py": "import time; time.sleep(60)"})
+    run = kvpatch("check", site, "--json", "--timeout", "0.2")
+    assert results(run) == {("unknown", "no answer within 0.2 s")}
+
+
+def test_no_probe_calls_an_empty_vllm_fine(kvpatch, site, env):
+    write(site, {"vllm/__init__.py": "print('noise')", "vllm/v1/core/__init__.py": ""})
+    run = kvpatch("check", site, "--json", "--python", env[1])
+    assert {result for result, _ in results(run)} == {"unknown"}
+
+
+@pytest.mark.parametrize(
+    "fields, result",
+    [
+        (["block_size", "align_block_size_to_retention"], "present"),
+        (["block_size"], "absent"),
+        (["other"], "unknown"),
+    ],
+)
+def test_probes_see_the_given_vllm_and_no_other(kvpatch, site, env, fields, result):
+    write(env[2], STOCK)
+    write(site, {"vllm/__init__.py": "", "vllm/config.py": CONFIG.format(fields)})
+    only = ["--only", "align-block-size-to-retention"]
+    run = kvpatch("check", site, "--json", "--python", env[1], *only)
+    assert [probe["result"] for probe in run.json["probes"]] == [result]
+    kvpatch("check", site, "--only", "nothing").refused(Exit.USAGE, "nothing")
+
+
+@pytest.mark.parametrize(
+    "fault, feature, exit_code",
+    [
+        (Result.ABSENT, Result.ABSENT, Exit.OK),
+        (Result.ABSENT, Result.UNKNOWN, Exit.UNKNOWN),
+        (Result.UNKNOWN, Result.PRESENT, Exit.UNKNOWN),
+        (Result.PRESENT, Result.UNKNOWN, Exit.DIFFERS),
+    ],
+)
+def test_exit_codes(kvpatch, site, monkeypatch, fault, feature, exit_code):
+    found = [Finding(p, fault if p.kind is Kind.FAULT else feature, "") for p in PROBES]
+    monkeypatch.setattr(commands, "run_probes", lambda *args: found)
+    run = kvpatch("check", site)
+    assert run.code == exit_code
+    assert ("patch: same-step-page-copy" in run.out) == (fault is Result.PRESENT)
+
+
+def test_only_the_expected_error_counts_as_the_fault():
+    with crash(AssertionError, refusal=ValueError) as crashed:
+        raise AssertionError
+    assert crashed.seen[0]
+    with crash(AssertionError, refusal=ValueError) as crashed:
+        raise ValueError
+    assert not crashed.seen[0]
+    with pytest.raises(Inconclusive), crash(AssertionError, refusal=ValueError):
+        require(False, "the premise fails")
+
+
+def test_the_release_tables(home):
+    moved = {"vllm/core.py": lines("a", a8=5), "docs/pool.md": "Rewritten.\n"}
+    write(home / "next", STOCK | moved)
+    cells = fits(get_pin(), home / "next")
+    assert cells == {
+        "fix-core": "checkout",
+        "fix-pool": "install",
+        "feature": "checkout",
+    }
+    (probe,) = select_probes(["same-step-copy"])
+    findings = {r.value: [Finding(probe, r, "")] for r in Result}
+    page = render(findings, {"1.0.0": {"1.0.0": cells}})
+    assert "| `same-step-copy` | **yes** | no | unknown |\n" in page
+    assert "| `fix-pool` | install |\n" in page
