@@ -27,14 +27,14 @@ def check_ours() -> Result:
     result = Result()
     commands = [command for command in _COMMANDS if (ROOT / command).exists()]
     for args in (
-        ["ruff", "check", ".", *commands],
-        ["ruff", "format", "--check", ".", *commands],
+        ["ruff", "check", "--output-format=concise", ".", *commands],
+        ["ruff", "format", "--check", "--output-format=concise", ".", *commands],
         ["mypy"],
         ["mypy", "--scripts-are-modules", *commands],
     ):
         run = _tool(ROOT, *args)
-        print(run.stdout, run.stderr)
-        result.check(run.returncode == 0, f"`{' '.join(args)}` fails")
+        lines = (run.stdout + run.stderr).splitlines()
+        result.check(run.returncode == 0, "\n    ".join([f"{args[0]}:", *lines[-20:]]))
     return result
 
 

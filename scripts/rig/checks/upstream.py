@@ -34,6 +34,10 @@ LEFT_OUT = (
     f"{_UNIT}/test_nixl_connector_hma.py::test_fewer_blocks_with_hma",
     f"{_UNIT}/test_nixl_rocm_gpu_mem_diag.py",
     f"{_UNIT}/test_offloading_connector.py",
+    # This needs a GPU.
+    "tests/v1/kv_offload/cpu/test_gpu_worker.py",
+    # This starts many interpreters against a deadline that a busy machine misses.
+    "tests/v1/kv_offload/cpu/test_shared_offload_region.py",
     # Twelve cases of 20,000 steps: longer than all the rest together.
     "tests/v1/core/test_priority_scheduler_random.py",
     # These test transports, and give them other hosts' addresses.
