@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvpatch.errors import Exit
+from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import locked
 from kvpatch.pins import get_pin
 from rig.paths import SCRIPTS, bytecode_dir, cache_dir
 
+OLDEST_PYTHON = (3, 11)
 TORCH = "torch==2.13.0"
 UV = "uv==0.13.15"
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
@@ -70,6 +71,12 @@ def _install(venv: Path) -> None:
     python = _python(venv)
     pip = (python, "-m", "pip", "--disable-pip-version-check")
     if not (python.exists() and (venv / "bin" / "pip").exists()):
+        if sys.version_info[:2] < OLDEST_PYTHON:
+            raise KvpatchError(
+                Exit.ENVIRONMENT,
+                f"vLLM needs Python {OLDEST_PYTHON[0]}.{OLDEST_PYTHON[1]} or later: "
+                "run this script with such an interpreter",
+            )
         with step(f"creating {venv}"):
             python.unlink(missing_ok=True)
             _run(sys.executable, "-m", "venv", venv)
@@ -107,7 +114,6 @@ def _extract_vllm_requirements(venv: Path) -> Path:
 
 def _write_vllm_requirements(target: str) -> None:
     """Runs inside the environment, which has what a download needs."""
-    from kvpatch.errors import KvpatchError
     from kvpatch.fetch import sdist_path
 
     pin = get_pin()

@@ -1,8 +1,8 @@
 """Stock beside patched: the same requests through both, and what each reuses."""
 
 import argparse
+import logging
 import multiprocessing
-import os
 import random
 import statistics
 import sys
@@ -75,7 +75,7 @@ def on_scheduler(tree: Path, unit: int | None) -> list[Measure]:
 
 def _schedule(tree: Path, unit: int | None) -> list[Measure]:
     environment.activate(tree)
-    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+    logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
     from rig.adapter import scheduling
 
     overlay.assert_tree()

@@ -81,7 +81,9 @@ def _find_compiler() -> str:
     name = os.environ.get("CXX", "g++")
     if compiler := shutil.which(name):
         return compiler
-    raise KernelsUnavailable(f"there is no {name}: install g++ 12 or later, or set CXX")
+    raise KernelsUnavailable(
+        f"{name} was not found: install g++ 12 or later, or set CXX"
+    )
 
 
 def _write_unit(csrc: Path) -> Path:
