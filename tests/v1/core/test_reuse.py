@@ -1,0 +1,88 @@
+"""Reuse of replies, near a prompt's end, of spare pages, and up to a branch."""
+
+from dataclasses import replace
+
+import pytest
+from shadow_engine import ShadowEngine, text
+
+from rig.layout import Group, Layout, hybrid
+
+GEMMA3 = Group("full", 128), Group("swa", 128, 1024)
+GEMMA4 = Group("full", 32), Group("swa", 16, 1024)
+ODD_WINDOW = Group("full", 128), Group("swa", 128, 200)
+
+
+def flush_spare_pages(engine):
+    """What a tight pool does between two turns: only the LRU tier survives."""
+    engine.pool.evict_blocks({b.block_id for b in engine.pool.blocks if b.is_spare})
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("unit", [None, 16])
+@pytest.mark.parametrize("groups", [GEMMA3, GEMMA4, ODD_WINDOW])
+def test_next_turn_reuses_the_reply_in_a_tight_pool(groups, unit, async_scheduling):
+    layout = Layout(groups, unit, num_blocks=1000, async_scheduling=async_scheduling)
+    engine = ShadowEngine(layout)
+    chat = []
+    for turn, reply in enumerate((141, 127, 157, 130, 1)):
+        hit, longer = engine.chat(chat + text(301, seed=turn), reply)
+        assert len(chat) - hit <= (unit or layout.scheduler_block)
+        flush_spare_pages(engine)
+        chat = longer
+
+
+@pytest.mark.parametrize("drafter", ["swa", "dflash"])
+def test_mamba_chat_resumes_at_the_replys_last_page_or_the_prompts_end(drafter):
+    engine = ShadowEngine(Layout(hybrid(128, drafter, 200), 16, spec_tokens=2))
+    chat, prompt = [], []
+    for turn, reply in enumerate((200, 20, 250, 1)):
+        hit, longer = engine.chat(chat + text(150, seed=turn), reply)
+        assert hit >= max(len(prompt) - 16, (len(chat) - 1) // 128 * 128)
+        flush_spare_pages(engine)
+        chat, prompt = longer, longer[:-reply]
+
+
+@pytest.mark.parametrize("replaced", [6, 64])
+@pytest.mark.parametrize("groups", [GEMMA4, GEMMA3, hybrid(128), hybrid(128, "dflash")])
+def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix(groups, replaced):
+    """vLLM issue 57610, with no unit and in a tight pool."""
+    layout = Layout(groups)
+    engine = ShadowEngine(layout)
+    engine.hit(text(4100))
+    flush_spare_pages(engine)
+    shared = 4100 - replaced
+    hit = engine.hit(text(shared) + text(replaced, seed=1))
+    assert hit == shared - shared % layout.scheduler_block
+
+
+@pytest.mark.parametrize("unit", [None, 16])
+def test_a_system_prompt_hits_from_the_second_request(unit):
+    engine = ShadowEngine(Layout(GEMMA3, unit))
+    hits = [engine.hit(text(3000) + text(2000, seed=i)) for i in range(1, 12)]
+    assert hits == [0] + [3000 - 3000 % (unit or 128)] * 10
+
+
+def test_a_mamba_state_at_a_chunk_end_serves_a_fork():
+    engine = ShadowEngine(Layout(hybrid(128, window=200), max_batched_tokens=512))
+    engine.hit(text(3000))
+    assert engine.hit(text(1100) + text(100, seed=1)) == 1024
+
+
+def test_spare_pages_never_displace_a_checkpoint():
+    """The pool holds both prompts' checkpoints, but not all their windows."""
+    layout = Layout((GEMMA3[0], *[ODD_WINDOW[1]] * 3), max_batched_tokens=256)
+    engine = ShadowEngine(replace(layout, num_blocks=2 * 32 + 40))
+    assert [engine.hit(text(4090, seed)) for seed in (1, 2, 1, 2)] == [0, 0, 3968, 3968]
+
+
+def test_a_finer_unit_adds_no_keys_or_events_to_a_page():
+    def counts(unit):
+        engine = ShadowEngine(Layout(GEMMA3, unit, kv_events=True))
+        engine.add(text(5000))
+        engine.scheduler.schedule()
+        events = engine.scheduler.kv_cache_manager.take_events()
+        keys = len(engine.pool.cached_block_hash_to_block)
+        return keys, sum(len(event.block_hashes) for event in events)
+
+    assert counts(2) == counts(4)
+    assert max(counts(2)) <= 2 * (5000 // 128 + 2)

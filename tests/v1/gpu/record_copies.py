@@ -1,0 +1,38 @@
+"""Records the page copies that a tree's scheduler orders, for `replay_copies.py`.
+
+usage: record_copies.py TREE OUTPUT.json
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parents[2]
+sys.path[:0] = [str(TESTS.parent / "scripts"), str(TESTS / "v1" / "core")]
+
+
+def main(tree, output):
+    from rig import environment
+
+    environment.activate(tree)
+    from scenarios import run_random_scenario
+    from shadow_worker import ShadowWorker
+
+    steps = []
+    copy = ShadowWorker.copy
+
+    def record(worker, copies):
+        if copies:
+            steps.append([list(pair) for pair in copies])
+        copy(worker, copies)
+
+    ShadowWorker.copy = record
+    for seed in range(100):
+        run_random_scenario(random.Random(seed))
+    worker_source = (tree / "vllm/v1/worker/utils.py").read_text()
+    output.write_text(json.dumps({"worker_source": worker_source, "steps": steps}))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]))
