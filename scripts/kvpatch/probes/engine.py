@@ -10,8 +10,11 @@ from unittest import mock
 
 from kvpatch.probes.config import make_config
 from kvpatch.probes.layers import group_of, has_field, interface, spec_of
+from kvpatch.probes.registry import require
 
 REPLY_TOKEN = 7
+OTHER = 99_999
+"""A token that is in no `range` used as a prompt."""
 DENSE = -1
 
 
@@ -23,7 +26,7 @@ class Stalled(Exception):
     """The scheduler stopped making progress on a request."""
 
 
-def has_lookahead_hashes() -> bool:
+def _has_lookahead_hashes() -> bool:
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 
     parameters = inspect.signature(get_request_block_hasher).parameters
@@ -80,14 +83,18 @@ class Engine:
             cache.prefix_cache_retention_interval = interval
         elif retention not in (None, DENSE):
             env = {"VLLM_PREFIX_CACHE_RETENTION_INTERVAL": str(retention)}
+        hashed_ahead = [lookahead] if _has_lookahead_hashes() else []
         with mock.patch.dict(os.environ, env):
             try:
-                self.scheduler = _make_scheduler(config, cache)
+                if lookahead and not hashed_ahead:
+                    self.scheduler = _make_eagle_scheduler(config, cache, lookahead)
+                else:
+                    self.scheduler = _make_scheduler(config, cache)
             except ValueError as error:
                 raise Refused(error) from error
         self.manager = self.scheduler.kv_cache_manager
         self._hasher = get_request_block_hasher(
-            cache.hash_block_size, _hash_function(), *[lookahead] * bool(lookahead)
+            cache.hash_block_size, _hash_function(), *hashed_ahead
         )
         self._ids = itertools.count()
         self.chunk_ends: set[int] = set()
@@ -168,3 +175,18 @@ def _make_scheduler(config: Any, cache: Any) -> Any:
         block_size=block,
         hash_block_size=unit,
     )
+
+
+def _make_eagle_scheduler(config: Any, cache: Any, lookahead: int) -> Any:
+    """Set what releases without lookahead hashes read from a drafter's config."""
+    from vllm.v1.core.sched import scheduler as module
+
+    drafter = {"use_eagle": True, "num_prefill_lookahead": lookahead}
+    manager = module.KVCacheManager
+    with mock.patch.object(
+        module, "KVCacheManager", lambda **k: manager(**k | drafter)
+    ):
+        scheduler = _make_scheduler(config, cache)
+    require(drafter.keys() <= vars(scheduler).keys(), "no multi-module MTP here")
+    vars(scheduler).update(drafter, use_eagle_block_drop=True)
+    return scheduler

@@ -1,9 +1,10 @@
 """What the feature patches add."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from kvpatch.probes.engine import Engine, Refused
+from kvpatch.probes.engine import DENSE, OTHER, REPLY_TOKEN, Engine, Refused
 from kvpatch.probes.layers import full, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, probe, require
 
@@ -45,3 +46,47 @@ def align_to_retention() -> Seen:
     require("block_size" in fields, "CacheConfig has no block_size")
     known = "align_block_size_to_retention" in fields
     return known, f"CacheConfig {'has' if known else 'lacks'} the option"
+
+
+def _follow_up_hits(
+    engine: Engine, first: int, shared: Sequence[int], least: int, reply: int = 1
+) -> Seen:
+    """Serve `first` tokens, then look up a prompt that starts with `shared`."""
+    engine.run(range(first), reply)
+    require(engine.hit(range(first)) > 0, "a resent prompt gives no hit")
+    hit = engine.hit([*shared, *[OTHER] * 6])
+    return hit >= least, f"{len(shared)} shared tokens hit {hit}"
+
+
+@probe(Kind.FEATURE, "reuse-reply")
+def reply_reused() -> Seen:
+    """Under sparse retention, a chat's next turn reuses the reply."""
+    engine = Engine(full(128), sliding(128, 512), retention=0)
+    turn = [*range(1000), *[REPLY_TOKEN] * 200]
+    return _follow_up_hits(engine, 1000, turn, least=1152, reply=200)
+
+
+@probe(Kind.FEATURE, "keep-prompt-slack")
+def late_divergence_hits() -> Seen:
+    """Under sparse retention, changing a prompt's last tokens keeps its prefix."""
+    engine = Engine(full(32), sliding(16, 1024), retention=0)
+    return _follow_up_hits(engine, 4100, range(4094), least=4064)
+
+
+@probe(Kind.FEATURE, "keep-spare-blocks")
+def second_request_hits() -> Seen:
+    """Under sparse retention, a shared system prompt hits from the second request."""
+    engine = Engine(full(128), sliding(128, 512), retention=0)
+    return _follow_up_hits(engine, 4000, range(2048), least=2048)
+
+
+@probe(Kind.FEATURE, "branch-inside-page")
+def branch_inside_page() -> Seen:
+    """A request that branches inside a cached page hits within a unit of the branch."""
+    layers = full(128), sliding(128, 512)
+    Engine(*layers, retention=DENSE)  # So that a refusal below is of the unit.
+    try:
+        engine = Engine(*layers, unit=16, retention=DENSE)
+    except Refused:
+        return False, "--prefix-match-unit 16 is refused"
+    return _follow_up_hits(engine, 2000, range(1000), least=992)

@@ -1,11 +1,8 @@
 """Faults in prefix-cache lookups and in the steps that follow them."""
 
-from kvpatch.probes.engine import DENSE, Engine, Refused, Stalled, has_lookahead_hashes
+from kvpatch.probes.engine import DENSE, OTHER, Engine, Refused, Stalled
 from kvpatch.probes.layers import chunked, full, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
-
-OTHER = 99_999
-"""A token that no prompt here starts with."""
 
 
 @probe(Kind.FAULT, "same-step-page-copy")
@@ -103,10 +100,8 @@ def partial_hit_stall() -> Seen:
 @probe(Kind.FAULT, "prompt-end-lookahead")
 def lookahead_stall() -> Seen:
     """With multi-module MTP, a prompt that ends just past a page never finishes."""
-    if not has_lookahead_hashes():
-        return False, "this vLLM has no lookahead hashes"
     engine = Engine(full(32), mamba(32), unit=4, lookahead=3)
-    engine.run(range(40))
+    engine.run(range(24))
     with crash(Stalled, IndexError) as crashed:
         engine.run(range(1000, 1065))
     return crashed.seen
