@@ -42,6 +42,9 @@ class Layout:
     shared_prefix_checkpoint: bool = False
     """`--enable-mamba-shared-prefix-checkpoint`."""
     kv_events: bool = False
+    marks_draft_groups: bool = False
+    """0.28.0 marks the draft groups of DeepSeek-V4 only. Unmarked, every group
+    takes the EAGLE drop."""
 
     def span(self, group: Group) -> int:
         """Tokens that one block-table entry of `group` covers."""

@@ -1,19 +1,20 @@
 """Builds the real scheduler for a `Layout`, the way the engine core does."""
 
+import contextlib
 import copy
 import functools
 import json
+import os
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from vllm import config as configs
-from vllm.model_executor.layers.mamba.checkpoint import (
-    compute_mamba_prefill_checkpoints,
-)
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
@@ -29,6 +30,25 @@ from vllm.v1.structured_output import StructuredOutputManager
 from rig.layout import Group, Layout
 
 _MODEL = {"architectures": ["OPTForCausalLM"], "model_type": "opt"}
+
+EAGLE_DROP = not hasattr(specs, "KVCacheGroup")
+"""True for 0.28.0's design. Hashes cover no lookahead, so with a drafter a hit
+matches one unit or page more and drops it. That design also keeps windows in spec
+classes, reads retention from the environment, and has no DFlash manager, exported
+Mamba checkpoints, DCP beside a window, or recovery from a hybrid's failed load."""
+
+
+def as_built(layout: Layout) -> Layout:
+    """What this pin makes of the model that `layout` describes."""
+    if not EAGLE_DROP:
+        return layout
+    if any(group.kind == "dflash" for group in layout.groups):
+        groups = tuple(
+            replace(group, kind="swa", draft=True) if group.kind == "dflash" else group
+            for group in layout.groups
+        )
+        layout = replace(layout, groups=groups, lookahead=1)
+    return replace(layout, mamba_checkpoints=False, shared_prefix_checkpoint=False)
 
 
 @functools.cache
@@ -94,8 +114,24 @@ def _vllm_config(layout: Layout, connector: type | None) -> Any:
         "num_lookahead_tokens": layout.spec_tokens,
         "num_prefill_lookahead_tokens": layout.lookahead,
     }
+    if EAGLE_DROP:
+        drafter["use_v2_model_runner"] = False
+        config.cache_config.mamba_cache_mode = "align"
+        config.speculative_config = _speculative_config(layout)
     config.__class__ = _with_properties(tuple(drafter.items()))
     return config
+
+
+def _speculative_config(layout: Layout) -> Any:
+    if not layout.spec_tokens and not layout.lookahead:
+        return None
+    return SimpleNamespace(
+        use_eagle=lambda: layout.lookahead > 0,
+        use_multi_module_mtp=lambda: layout.lookahead > 1,
+        num_speculative_tokens=layout.spec_tokens,
+        num_speculative_tokens_per_batch_size=None,
+        max_num_new_slots_for_drafting=0,
+    )
 
 
 @functools.cache
@@ -138,7 +174,44 @@ def _layer(group: Group, layout: Layout, config: Any) -> Any:
     return managers.FullAttentionManager.layer_config(spec)
 
 
+def _spec(group: Group, layout: Layout) -> Any:
+    """A layer as 0.28.0 describes it."""
+    if group.kind == "mamba":
+        return specs.MambaSpec(
+            block_size=group.page,
+            shapes=((1,),),
+            dtypes=(torch.uint8,),
+            mamba_cache_mode="align",
+            num_speculative_blocks=layout.spec_tokens,
+        )
+    shape = {
+        "block_size": group.page,
+        "num_kv_heads": 1,
+        "head_size": 1 + group.draft,
+        "dtype": torch.float32,
+    }
+    if group.kind == "swa":
+        if layout.dcp > 1:
+            raise ValueError("This vLLM has no DCP beside a sliding window.")
+        return specs.SlidingWindowSpec(
+            **shape,
+            sliding_window=group.window,
+            extra_retained_tokens=max(layout.lookahead - 1, 0),
+        )
+    mla = group.kind == "mla"
+    return (specs.MLAAttentionSpec if mla else specs.FullAttentionSpec)(**shape)
+
+
 def _groups(layout: Layout, config: Any) -> list[Any]:
+    if EAGLE_DROP:
+        return [
+            specs.KVCacheGroupSpec(
+                [f"layer{i}"],
+                _spec(group, layout),
+                is_eagle_group=group.draft and layout.marks_draft_groups,
+            )
+            for i, group in enumerate(layout.groups)
+        ]
     return [
         specs.KVCacheGroup.from_layers({f"layer{i}": _layer(group, layout, config)})
         for i, group in enumerate(layout.groups)
@@ -147,7 +220,14 @@ def _groups(layout: Layout, config: Any) -> list[Any]:
 
 def min_blocks(layout: Layout) -> int:
     """The smallest pool that start-up accepts for `layout.max_model_len`."""
+    layout = as_built(layout)
     config = _vllm_config(layout, None)
+    if EAGLE_DROP:
+        layers = [_spec(group, layout) for group in layout.groups]
+        return 1 + sum(
+            -(-spec.max_memory_usage_bytes(config) // spec.page_size_bytes)
+            for spec in layers
+        )
     return 1 + sum(
         group.manager_cls.max_allocated_blocks_per_request(
             group.manager_config, group.block_size, group.dcp_sharded, config
@@ -158,30 +238,41 @@ def min_blocks(layout: Layout) -> int:
 
 def make_scheduler(layout: Layout, connector: type | None = None) -> Any:
     """Raises ValueError where the engine would refuse to start."""
+    layout = as_built(layout)
     config = _vllm_config(layout, connector)
-    cache = specs.KVCacheConfig(
-        layout.num_blocks,
-        [],
-        _groups(layout, config),
-        prefix_cache_retention_interval=layout.retention,
-    )
+    cache = specs.KVCacheConfig(layout.num_blocks, [], _groups(layout, config))
     block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
-    cache.hash_block_size = unit
-    cache.cache_hit_alignment_tokens = (
-        kv_cache_utils.resolve_cache_hit_alignment_tokens(cache, config, block, unit)
-    )
-    return (AsyncScheduler if layout.async_scheduling else Scheduler)(
-        vllm_config=config,
-        kv_cache_config=cache,
-        structured_output_manager=StructuredOutputManager(config),
-        block_size=block,
-        hash_block_size=unit,
-    )
+    if not EAGLE_DROP:
+        cache.prefix_cache_retention_interval = layout.retention
+        cache.hash_block_size = unit
+        cache.cache_hit_alignment_tokens = (
+            kv_cache_utils.resolve_cache_hit_alignment_tokens(
+                cache, config, block, unit
+            )
+        )
+    with _retention_variable(layout):
+        return (AsyncScheduler if layout.async_scheduling else Scheduler)(
+            vllm_config=config,
+            kv_cache_config=cache,
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=block,
+            hash_block_size=unit,
+        )
+
+
+def _retention_variable(layout: Layout) -> Any:
+    """0.28.0 refuses the variable where no group is sparse."""
+    sparse = any(group.kind in ("swa", "mamba") for group in layout.groups)
+    if not (EAGLE_DROP and sparse) or layout.retention is None:
+        return contextlib.nullcontext()
+    variable = {"VLLM_PREFIX_CACHE_RETENTION_INTERVAL": str(layout.retention)}
+    return mock.patch.dict(os.environ, variable)
 
 
 def block_hasher(scheduler: Any) -> Callable[[Any], list[bytes]]:
+    lookahead = () if EAGLE_DROP else (scheduler.num_hash_lookahead_tokens,)
     return kv_cache_utils.get_request_block_hasher(
-        scheduler.hash_block_size, sha256, scheduler.num_hash_lookahead_tokens
+        scheduler.hash_block_size, sha256, *lookahead
     )
 
 
@@ -198,18 +289,35 @@ def make_request(
 
 def admitted(output: Any) -> list[tuple[str, list[int], int, tuple[list[int], ...]]]:
     """(id, tokens, computed tokens, block tables) of new and resumed requests."""
-    return [
-        (new.req_id, new.prefill_token_ids, new.num_computed_tokens, new.block_ids)
+    requests = [
+        (
+            new.req_id,
+            new.prefill_token_ids or new.prompt_token_ids,
+            new.num_computed_tokens,
+            new.block_ids,
+        )
         for new in output.scheduled_new_reqs
     ]
+    if EAGLE_DROP:  # The V1 runner gets resumed requests among the cached ones.
+        old = output.scheduled_cached_reqs
+        requests += [
+            (name, old.all_token_ids[name], computed, tables)
+            for name, computed, tables in zip(
+                old.req_ids, old.num_computed_tokens, old.new_block_ids, strict=True
+            )
+            if name in old.resumed_req_ids
+        ]
+    return requests
 
 
 def step_result(sampled: dict[str, list[int]], connector_output: Any = None) -> Any:
     """A worker's answer to one step, from each scheduled request's new tokens."""
+    index = {name: i for i, name in enumerate(sampled)} if EAGLE_DROP else None
     return ModelRunnerOutput(
         req_ids=list(sampled),
         sampled_token_ids=list(sampled.values()),
         kv_connector_output=connector_output,
+        **({"req_id_to_index": index} if EAGLE_DROP else {}),
     )
 
 
@@ -217,6 +325,10 @@ def mamba_checkpoint(
     scheduler: Any, page: int, start: int, end: int
 ) -> tuple[int, int] | None:
     """(position, column) of the state that a backend exports inside a chunk."""
+    from vllm.model_executor.layers.mamba.checkpoint import (  # Not in 0.28.0.
+        compute_mamba_prefill_checkpoints,
+    )
+
     (offset,), (column,) = compute_mamba_prefill_checkpoints(
         [end],
         [end - start],

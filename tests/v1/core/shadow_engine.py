@@ -27,7 +27,7 @@ def text(length, seed=0):
 
 class ShadowEngine:
     def __init__(self, layout, connector=None, seed=0):
-        self.layout = layout
+        self.layout = layout = scheduling.as_built(layout)
         self.scheduler = scheduling.make_scheduler(layout, connector)
         if connector:
             self.scheduler.connector.layout = layout

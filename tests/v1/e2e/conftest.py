@@ -3,6 +3,8 @@ import pytest
 from rig import kernels, models, preload, trees
 from rig.engine import Engine
 
+RETENTION = "prefix_cache_retention_interval"
+
 
 @pytest.fixture(scope="session")
 def pin(tree):
@@ -16,6 +18,12 @@ def start(tree, pin):
 
     def start(model, *, tree=tree, kind=Engine, config=None, **options):
         folder = models.build(model, **config or {})
-        return kind(tree, kernels.build(pin), folder, **options)
+        with pytest.MonkeyPatch.context() as patch:
+            if pin.version == "0.28.0":
+                # That release has a variable for it, and is dense without.
+                interval = options.pop(RETENTION, None)
+                if interval is not None:
+                    patch.setenv(f"VLLM_{RETENTION.upper()}", str(interval))
+            return kind(tree, kernels.build(pin), folder, **options)
 
     return start

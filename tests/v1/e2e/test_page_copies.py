@@ -7,6 +7,8 @@ from rig import trees
 from rig.engine import TOLERANCE
 
 CLEARLY_WRONG = 100 * TOLERANCE
+# Under dense retention, the guard on Mamba states happens to hide the fault.
+SPARSE = {"prefix_match_unit": UNIT, "prefix_cache_retention_interval": 0}
 
 
 @pytest.mark.parametrize("model", ["gemma3", "nemotronh_swa"])
@@ -28,14 +30,14 @@ def same_step_burst(engine):
 
 
 def test_no_copy_of_a_page_that_the_step_writes(start):
-    with start("lfm2", prefix_match_unit=UNIT) as engine:
+    with start("lfm2", **SPARSE) as engine:
         for warm, cold in same_step_burst(engine):
             assert warm.distance(cold) <= TOLERANCE
             assert warm.cached_tokens >= 992
 
 
 def test_stock_copies_a_page_that_the_step_writes(start, pin):
-    with start("lfm2", tree=trees.stock(pin), prefix_match_unit=UNIT) as engine:
+    with start("lfm2", tree=trees.stock(pin), **SPARSE) as engine:
         first, second = (warm.distance(cold) for warm, cold in same_step_burst(engine))
     assert first <= TOLERANCE
     assert second > CLEARLY_WRONG

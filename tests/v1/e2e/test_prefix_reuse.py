@@ -42,21 +42,20 @@ class Setup:
     options: dict = field(default_factory=lambda: {"prefix_match_unit": UNIT})
 
 
+# Small pages, prefill in chunks, and the retention that is not the pin's default.
+UNUSUAL = {
+    "prefix_match_unit": UNIT,
+    "prefix_cache_retention_interval": 0 if PIN == "0.28.0" else None,
+    "block_size": 64,
+    "max_num_batched_tokens": 500,
+    "max_num_seqs": 8,
+}
 SETUPS = {
     "gemma3": Setup("gemma3", False, {128}),
     "gemma3-no-unit": Setup("gemma3", False, {128}, {}),
-    "gemma3-chunked": Setup(
-        "gemma3",
-        False,
-        {64},
-        {
-            "prefix_match_unit": UNIT,
-            "block_size": 64,
-            "max_num_batched_tokens": 300,
-            "max_num_seqs": 8,
-        },
-    ),
+    "gemma3-unusual": Setup("gemma3", False, {64}, UNUSUAL),
     "nemotronh_swa": Setup("nemotronh_swa", True, {256}),
+    "nemotronh_swa-unusual": Setup("nemotronh_swa", True, {192}, UNUSUAL),
     "lfm3": Setup("lfm3", True, {128}),
 }
 if PIN == "0.28.0":
@@ -103,7 +102,7 @@ def promised(setup, near):
     return promised
 
 
-# Inside a unit; around a unit's end; around the end of every layout's page.
+# Inside a unit; around a unit's end; around the end of a page.
 @pytest.mark.parametrize("length", [1000, 591, 592, 593, 511, 512, 513])
 def test_resend(client, near, length):
     prompt = client.text(length)

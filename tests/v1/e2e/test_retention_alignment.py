@@ -6,28 +6,25 @@ from cold_and_warm import Client
 from rig.engine import EngineError
 
 INTERVAL = 1024
-# This state takes a page of 384 tokens, which does not divide the interval.
-LARGE_STATE = {"ssm_state_size": 128}
+SETTINGS = {
+    # This state takes a page of 384 tokens, which does not divide the interval.
+    "config": {"ssm_state_size": 128},
+    "prefix_cache_retention_interval": INTERVAL,
+    # A Mamba state exists only where a chunk ends.
+    "long_prefill_token_threshold": INTERVAL,
+    # The option falls back on this, which 384 does divide.
+    "max_num_batched_tokens": 3072,
+}
 
 
-@pytest.fixture
-def start_with_interval(start, pin, monkeypatch):
-    interval = {"prefix_cache_retention_interval": INTERVAL}
-    if pin.version == "0.28.0":
-        monkeypatch.setenv("VLLM_PREFIX_CACHE_RETENTION_INTERVAL", str(INTERVAL))
-        interval = {}
-    return lambda **options: start(
-        "nemotronh_swa", config=LARGE_STATE, **interval, **options
-    )
-
-
-def test_refusal_names_the_option(start_with_interval):
+def test_refusal_names_the_option(start):
     with pytest.raises(EngineError, match="ValueError.*align-block-size-to-retention"):
-        start_with_interval()
+        start("nemotronh_swa", **SETTINGS)
 
 
-def test_aligned_page_keeps_a_checkpoint_at_the_interval(start_with_interval):
-    with start_with_interval(align_block_size_to_retention=True) as engine:
+def test_aligned_page_keeps_a_checkpoint_at_the_interval(start):
+    aligned = {"align_block_size_to_retention": True}
+    with start("nemotronh_swa", **SETTINGS, **aligned) as engine:
         assert set(engine.pages) == {512}
         client = Client(engine, "aligned")
         prompt = client.text(2200)

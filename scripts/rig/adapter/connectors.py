@@ -1,0 +1,148 @@
+"""Builds the scheduler side of the real store connectors, without their transports."""
+
+import dataclasses
+import importlib
+import importlib.util
+from collections.abc import Collection, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
+    SimpleCPUOffloadConnector,
+)
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
+
+Key = tuple[int, int]
+"""A stored page: its group, and the prefix length whose hash names it."""
+
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
+
+
+def _mooncake(module: str) -> ModuleType:
+    moved = importlib.util.find_spec(f"{_CONNECTORS}.mooncake_store")
+    package = "mooncake_store" if moved else "mooncake.store"
+    return importlib.import_module(f"{_CONNECTORS}.{package}.{module}")
+
+
+class MooncakeIndex:
+    """Mooncake's decisions for one request: what it saves, hits and loads."""
+
+    def __init__(self, scheduler: Any, hashes: Sequence[bytes]) -> None:
+        self._hashes = hashes
+        self._unit: int = scheduler.hash_block_size
+        cache = scheduler.kv_cache_config
+        cls = _mooncake("coordinator").MooncakeStoreCoordinator
+        sizes = scheduler.block_size, self._unit
+        core = scheduler.kv_cache_manager.coordinator
+        self._pages: list[int] = [m.block_size for m in core.single_type_managers]
+        if hasattr(cls, "from_kv_cache_config"):
+            self._store = cls.from_kv_cache_config(cache, scheduler.vllm_config, *sizes)
+        else:
+            self._store = cls(
+                cache.kv_cache_groups,
+                *sizes,
+                retention_interval=core.retention_interval,
+            )
+
+    @property
+    def is_fine_grained(self) -> bool:
+        return self._store.enable_partial_hash_hits
+
+    def saved(self, num_prompt_tokens: int) -> set[Key]:
+        """The whole attention pages that a prompt's regular save writes."""
+        end = num_prompt_tokens - num_prompt_tokens % self._store.lcm_block_size
+        masks = self._store.store_mask(end, 0, num_prompt_tokens)
+        return {
+            (group, (column + 1) * page)
+            for group, (page, mask) in enumerate(zip(self._pages, masks, strict=True))
+            for column in range(end // page)
+            if mask is None or mask[column]
+        }
+
+    def lookup(self, num_tokens: int, stored: Collection[Key]) -> tuple[int, set[Key]]:
+        """The hit for a request of `num_tokens`, and the keys that its load gets."""
+        exists = {(g, bytes(self._hashes[end // self._unit - 1])) for g, end in stored}
+        hit, tails = self._longest_hit(num_tokens, exists)
+        masks = self._store.load_mask(self._hashes, hit)
+        return hit, {
+            (group, end if end < hit else tails.get(group, hit))
+            for group, (page, mask) in enumerate(zip(self._pages, masks, strict=True))
+            for column, is_loaded in enumerate(mask)
+            if is_loaded and (end := (column + 1) * page)
+        }
+
+    def _longest_hit(
+        self, num_tokens: int, exists: set[tuple[int, bytes]]
+    ) -> tuple[int, dict[int, int]]:
+        """The hit, and the groups whose last page is loaded under a later key."""
+        cls = _mooncake("worker").MooncakeStoreWorker
+        if not hasattr(cls, "_longest_hit"):  # 0.28.0 loads the hit's own key.
+            pool = _mooncake("coordinator").ExternalCachedBlockPool(self._unit, exists)
+            limit = self._store.align_lookup_length(num_tokens - 1)
+            return self._store.find_longest_cache_hit(self._hashes, limit, pool)[1], {}
+        worker = SimpleNamespace(
+            coord=self._store,
+            hash_block_size=self._unit,
+            token_dbs=[SimpleNamespace(chunk_size=page) for page in self._pages],
+        )
+        worker._tail_key_boundaries = cls._tail_key_boundaries.__get__(worker)
+        limit = self._store.align_lookup_length(num_tokens)
+        result, _ = cls._longest_hit(worker, num_tokens, limit, self._hashes, exists)
+        tails = {tail.group_id: tail.num_tokens for tail in result.tail_key_boundaries}
+        return result.hit_length, tails
+
+
+class EagerOffload(SimpleCPUOffloadConnector):
+    """simple_kv_offload with pages of one byte, and room for 2,000 of them."""
+
+    lazy = False
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        vllm_config.kv_transfer_config.kv_connector_extra_config = {
+            "cpu_bytes_to_use": 2000,
+            "lazy_offload": self.lazy,
+        }
+        tensor = SimpleNamespace(
+            size=kv_cache_config.num_blocks,
+            layers=[],
+            layer_stride=1,
+            block_stride=1,
+            offset=0,
+            shared_by=[],
+        )
+        cache = dataclasses.replace(kv_cache_config, kv_cache_tensors=[tensor])
+        super().__init__(vllm_config, role, cache)
+
+
+class LazyOffload(EagerOffload):
+    """Stores a page only when the GPU pool is about to evict it."""
+
+    lazy = True
+
+
+@dataclasses.dataclass
+class Transfers:
+    """One step's simple_kv_offload copies, as (GPU block, CPU block) pairs."""
+
+    loads: list[tuple[int, int]]
+    stores: list[tuple[int, int]]
+    completion: Any
+    """What the worker reports when all of them are done."""
+
+
+def offload_transfers(output: Any) -> Transfers:
+    meta = output.kv_connector_metadata
+    stored = {meta.store_event: 1} if meta.store_gpu_blocks else {}
+    return Transfers(
+        list(zip(meta.load_gpu_blocks, meta.load_cpu_blocks, strict=True)),
+        list(zip(meta.store_gpu_blocks, meta.store_cpu_blocks, strict=True)),
+        KVConnectorOutput(
+            finished_recving=set(meta.load_event_to_reqs.get(meta.load_event, ())),
+            kv_connector_worker_meta=SimpleCPUOffloadWorkerMetadata(stored),
+        ),
+    )
+
+
+def has_pending_stores(scheduler: Any) -> bool:
+    return scheduler.connector.scheduler_manager.has_pending_stores()
