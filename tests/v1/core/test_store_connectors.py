@@ -1,0 +1,160 @@
+"""The real Mooncake and simple_kv_offload logic on fine-grained layouts."""
+
+import copy
+import random
+from dataclasses import replace
+
+import pytest
+from scenarios import MAX_REPLY, random_layout, random_prompt
+from shadow_engine import ShadowEngine, text
+
+from rig.adapter import connectors, scheduling
+from rig.layout import Group, Layout, hybrid
+
+UNIT = 4
+LENGTH = 160
+WINDOWS = {
+    "full+swa": (Group("full", 32), Group("swa", 32, 40)),
+    "small swa page": (Group("full", 32), Group("swa", 8, 20)),
+    "large swa page": (Group("mla", 16), Group("swa", 32, 40)),
+    "two windows": (Group("full", 16), Group("swa", 16, 10), Group("swa", 32, 50)),
+    "mamba+swa": hybrid(32, "swa", 40),
+}
+LAYOUTS = {**WINDOWS, "mamba+dflash": hybrid(32, "dflash", 40)}
+
+
+def mooncake(layout):
+    scheduler = scheduling.make_scheduler(layout)
+    hasher = scheduling.block_hasher(scheduler)
+    request = scheduling.make_request("0", text(LENGTH), 1, hasher)
+    return connectors.MooncakeIndex(scheduler, request.block_hashes)
+
+
+def pages_read(groups, hit):
+    """The keys, were the prefix saved at `hit`, of the pages that resuming reads."""
+    keys = set()
+    for index, group in enumerate(groups):
+        reach = (
+            1 if group.kind == "mamba" else group.window - 1 if group.window else hit
+        )
+        for position in range(max(hit - reach, 0), hit):
+            keys.add((index, min((position // group.page + 1) * group.page, hit)))
+    return keys
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("unit", [None, UNIT])
+def test_mooncake_is_fine_grained_only_with_a_unit(name, unit):
+    assert mooncake(Layout(LAYOUTS[name], unit)).is_fine_grained == bool(unit)
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_mooncake_loads_stored_pages_that_cover_the_hit(name):
+    groups = WINDOWS[name]
+    index = mooncake(Layout(groups, UNIT))
+    needs = {hit: pages_read(groups, hit) for hit in range(0, LENGTH, UNIT)}
+    rng = random.Random(0)
+    hits = set()
+    for _ in range(300):
+        saved = set().union(*rng.sample(list(needs.values()), 4))
+        stored = {key for key in sorted(saved) if rng.random() < 0.95}
+        length = rng.randint(1, LENGTH)
+        hit, loaded = index.lookup(length, stored)
+        assert loaded <= stored
+        assert {(group, min(end, hit)) for group, end in loaded} == needs[hit]
+        assert all(end == hit for g, end in loaded if groups[g].kind == "mamba")
+        exact = max(h for h, keys in needs.items() if h < length and keys <= stored)
+        assert exact <= hit < length
+        hits.add(hit)
+    assert any(hit % groups[-1].page for hit in hits)
+
+
+@pytest.mark.parametrize("name", ["full+swa", "small swa page", "large swa page"])
+def test_mooncake_saves_the_same_whole_pages_with_a_unit(name):
+    coarse, fine = (mooncake(Layout(WINDOWS[name], unit)) for unit in (None, UNIT))
+    for length in range(33, LENGTH):
+        stored = fine.saved(length)
+        assert stored == coarse.saved(length)
+        assert fine.lookup(length, stored)[0] >= (length - 1) // 32 * 32
+
+
+class OffloadEngine(ShadowEngine):
+    """Runs simple_kv_offload's copies on the shadow worker's pages."""
+
+    def __init__(self, layout, connector=connectors.EagerOffload):
+        super().__init__(layout, connector)
+        self.cpu_pages = {}
+        self.num_loads = 0
+        self.forward, self.worker.execute = self.worker.execute, self.execute
+
+    def execute(self, output):
+        result = self.forward(output)
+        transfers = connectors.offload_transfers(output)
+        for gpu, cpu in transfers.loads:
+            self.worker.pages[gpu] = copy.deepcopy(self.cpu_pages[cpu])
+        for gpu, cpu in transfers.stores:
+            self.cpu_pages[cpu] = copy.deepcopy(self.worker.pages.get(gpu, (None, [])))
+        self.num_loads += len(transfers.loads)
+        result.kv_connector_output = transfers.completion
+        return result
+
+    def step(self):
+        """The engine keeps stepping for the stores of finished requests."""
+        super().step()
+        for _ in range(4):
+            if self.scheduler.requests:
+                return
+            if connectors.has_pending_stores(self.scheduler):
+                super().step()
+
+    def forget_gpu_cache(self):
+        self.pool.evict_blocks({b.block_id for b in self.pool.blocks if b.block_hash})
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_offloaded_prompt_hits_within_one_unit(name):
+    for length in (63, 64, 65, 99, 100, 101):
+        for extra in (0, 30):
+            engine = OffloadEngine(Layout(LAYOUTS[name], UNIT, num_blocks=200))
+            engine.hit(text(length), max_tokens=3)
+            engine.forget_gpu_cache()
+            hit = engine.hit(text(length) + text(extra, seed=1))
+            assert length - UNIT <= hit <= length, (length, extra)
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_offload_extends_a_local_hit_that_ends_inside_a_page(name):
+    engine = OffloadEngine(Layout(WINDOWS[name], UNIT, num_blocks=200))
+    engine.hit(text(70))
+    local = {block.block_id for block in engine.pool.blocks if block.block_hash}
+    engine.hit(text(110))
+    cached = {block.block_id for block in engine.pool.blocks if block.block_hash}
+    engine.pool.evict_blocks(cached - local)
+    assert engine.hit(text(110)) == 108
+    assert engine.num_loads
+
+
+def run_offload_traffic(rng, layout, connector):
+    engine = OffloadEngine(layout, connector)
+    for _ in range(12):
+        earlier = [list(request.all_token_ids) for request in engine.requests.values()]
+        earlier += [request.prompt_token_ids for request in engine.requests.values()]
+        prompt = random_prompt(rng, earlier)
+        for _ in range(rng.choice([1, 1, 2])):
+            engine.add(prompt, rng.randint(1, MAX_REPLY))
+        for _ in range(rng.choice([0, 2, 30, 30])):
+            engine.step()
+    engine.drain()
+    return engine
+
+
+@pytest.mark.parametrize("connector", [connectors.EagerOffload, connectors.LazyOffload])
+def test_offload_under_pressure_reads_no_wrong_kv(connector):
+    shapes = [("full", "swa"), ("full", "mamba", "swa"), ("full", "mamba", "dflash")]
+    num_loads = 0
+    for seed in range(40):
+        rng = random.Random(seed)
+        layout = random_layout(rng, shapes)
+        layout = replace(layout, num_blocks=scheduling.min_blocks(layout) + 10)
+        num_loads += run_offload_traffic(rng, layout, connector).num_loads
+    assert num_loads
