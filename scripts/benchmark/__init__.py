@@ -1,0 +1,1 @@
+"""Stock vLLM beside patched, in figures. See docs/benchmark.md."""

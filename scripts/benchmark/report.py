@@ -1,0 +1,59 @@
+"""A run's figures as Markdown tables, as JSON, and in the docs."""
+
+import json
+import os
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from kvpatch.files import replace_file
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    labels: int = 2
+    """How many columns, from the left, hold words and not figures."""
+
+    def markdown(self) -> str:
+        """Padded, so that it reads in a terminal too."""
+        columns = []
+        for index, cells in enumerate(zip(self.header, *self.rows, strict=True)):
+            width = max(3, *map(len, cells))
+            words = index < self.labels
+            title, *body = (c.ljust(width) if words else c.rjust(width) for c in cells)
+            columns.append([title, "-" * (width - 1) + ("-" if words else ":"), *body])
+        lines = (f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
+        return "\n".join([self.caption, "", *lines])
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    cpu = model[1] if model else platform.machine()
+    return f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}"
+
+
+def write(folder: Path, results: dict[str, Any], tables: Sequence[Table]) -> None:
+    data = json.dumps(results, indent=1, default=asdict)
+    replace_file(folder / "results.json", f"{data}\n".encode())
+    text = "\n\n".join(table.markdown() for table in tables)
+    replace_file(folder / "results.md", f"{text}\n".encode())
+
+
+def with_tables(page: str, version: str, tables: Sequence[Table]) -> str:
+    """Put each table between its `<!-- VERSION NAME -->` and `<!-- end -->`."""
+    for table in tables:
+        before, start, rest = page.partition(f"<!-- {version} {table.name} -->\n")
+        if start:
+            _, end, after = rest.partition("<!-- end -->")
+            if not end:
+                raise ValueError(f"{start.strip()} has no <!-- end -->")
+            page = f"{before}{start}{table.markdown()}\n{end}{after}"
+    return page

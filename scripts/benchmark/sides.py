@@ -1,0 +1,75 @@
+"""One process for each vLLM tree, and the configurations that are compared."""
+
+import importlib
+import logging
+import multiprocessing
+import os
+import signal
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kvpatch.errors import Exit, KvpatchError
+from rig import environment
+from rig.layout import Layout
+
+STOCK, DENSE, NO_UNIT, PATCHED = "stock", "stock-dense", "patched-no-unit", "patched"
+
+
+class Side:
+    """Runs this package's functions in a process that has imported one tree."""
+
+    def __init__(self, name: str, tree: Path) -> None:
+        self.name = name
+        self.tree = tree
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self._pid = self._pool.submit(_activate, tree).result()
+
+    def submit(self, function: str, *args: Any) -> Future[Any]:
+        """`function` is `module.name`: the parent can't import what imports vLLM."""
+        return self._pool.submit(_call, function, args)
+
+    def call(self, function: str, *args: Any) -> Any:
+        return self.submit(function, *args).result()
+
+    def require(self, name: str, layout: Layout) -> None:
+        """Stop with vLLM's own words if it would not start with `layout`."""
+        if refusal := self.call("driver.refusal", layout):
+            raise KvpatchError(Exit.USAGE, f"{self.name} refuses {name}: {refusal}")
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for child in multiprocessing.active_children():
+            if child.pid == self._pid:
+                child.kill()
+
+
+def _activate(tree: Path) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    environment.activate(tree)
+    logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
+    return os.getpid()
+
+
+def _call(function: str, args: tuple[Any, ...]) -> Any:
+    module, name = function.split(".")
+    return getattr(importlib.import_module(f"benchmark.{module}"), name)(*args)
+
+
+@dataclass(frozen=True)
+class Sides:
+    stock: Side
+    patched: Side
+
+    def variants(self, layout: Layout) -> dict[str, tuple[Side, Layout]]:
+        """Stock has the unit too, unless it refuses it."""
+        plain = replace(layout, unit=None)
+        refused = layout.unit and self.stock.call("driver.refusal", layout)
+        stock = plain if refused else layout
+        return {
+            STOCK: (self.stock, stock),
+            DENSE: (self.stock, replace(stock, retention=None)),
+            NO_UNIT: (self.patched, plain),
+            PATCHED: (self.patched, layout),
+        }
