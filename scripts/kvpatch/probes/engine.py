@@ -168,6 +168,8 @@ def _make_scheduler(config: Any, cache: Any) -> Any:
     cache.hash_block_size = unit
     if resolve := getattr(kv_cache_utils, "resolve_cache_hit_alignment_tokens", None):
         cache.cache_hit_alignment_tokens = resolve(cache, config, block, unit)
+    if resolve := getattr(kv_cache_utils, "resolve_partial_hash_hits", None):
+        cache.partial_hash_hits = resolve(cache.kv_cache_groups, config)
     return Scheduler(
         vllm_config=config,
         kv_cache_config=cache,

@@ -250,6 +250,8 @@ def make_scheduler(layout: Layout, connector: type | None = None) -> Any:
                 cache, config, block, unit
             )
         )
+    elif resolve := getattr(kv_cache_utils, "resolve_partial_hash_hits", None):
+        cache.partial_hash_hits = resolve(cache.kv_cache_groups, config)
     with _retention_variable(layout):
         return (AsyncScheduler if layout.async_scheduling else Scheduler)(
             vllm_config=config,
