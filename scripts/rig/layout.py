@@ -31,6 +31,10 @@ class Layout:
     max_model_len: int = 1 << 17
     max_num_seqs: int = 64
     async_scheduling: bool = False
+    priority: bool = False
+    """Schedules by each request's priority instead of by arrival."""
+    chunk_limit: int = 0
+    """`--long-prefill-token-threshold`."""
     spec_tokens: int = 0
     lookahead: int = 0
     """Later tokens that a draft group's KV depends on: 1 for EAGLE, more for

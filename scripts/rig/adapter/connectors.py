@@ -42,7 +42,9 @@ class MooncakeIndex:
             self._store = cls(
                 cache.kv_cache_groups,
                 *sizes,
+                use_eagle=scheduler.use_eagle,
                 retention_interval=core.retention_interval,
+                partial_hash_hits=cache.partial_hash_hits,
             )
 
     @property

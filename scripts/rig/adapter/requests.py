@@ -35,3 +35,15 @@ def lookup(scheduler: Any, request: Any) -> int:
 def propose(scheduler: Any, names: list[str], count: int) -> None:
     """Give each of the requests `count` draft tokens for its next step."""
     scheduler.update_draft_token_ids(DraftTokenIds(names, [[0] * count for _ in names]))
+
+
+def record_events(scheduler: Any) -> list[Any]:
+    """Return a list that gains each KV event that the scheduler publishes."""
+    events: list[Any] = []
+    scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
+    return events
+
+
+def cached_keys(scheduler: Any) -> int:
+    """How many hash keys the pool holds."""
+    return len(scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block)

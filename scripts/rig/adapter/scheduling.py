@@ -51,6 +51,11 @@ def as_built(layout: Layout) -> Layout:
     return replace(layout, mamba_checkpoints=False, shared_prefix_checkpoint=False)
 
 
+def dropped_tokens(layout: Layout) -> int:
+    """How far below its match a fine-grained hit ends."""
+    return (layout.unit or 0) if EAGLE_DROP and as_built(layout).lookahead else 0
+
+
 @functools.cache
 def _base_config() -> Any:
     """A validated config, built once: that takes longer than most tests."""
@@ -91,6 +96,8 @@ def _vllm_config(layout: Layout, connector: type | None) -> Any:
             max_num_scheduled_tokens=None,
             max_num_seqs=layout.max_num_seqs,
             async_scheduling=layout.async_scheduling,
+            policy="priority" if layout.priority else "fcfs",
+            long_prefill_token_threshold=layout.chunk_limit,
             watermark=0.0,
         ),
         parallel_config=_changed(

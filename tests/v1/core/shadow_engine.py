@@ -47,6 +47,7 @@ class ShadowEngine:
         self.requests[name] = scheduling.make_request(
             name, prompt, max_tokens, self.hasher, STOP_TOKENS if stops_early else ()
         )
+        self.requests[name].priority = -int(name)  # A newcomer displaces the rest.
         if offer:
             self.scheduler.connector.offers[name] = offer
         self.scheduler.add_request(self.requests[name])

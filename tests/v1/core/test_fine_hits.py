@@ -43,7 +43,15 @@ LAYOUTS = {
         spec_tokens=2,
         lookahead=1,
     ),
+    "mamba+eagle": Layout(
+        (*hybrid(32)[:2], Group("swa", 8, 40, draft=True)),
+        4,
+        spec_tokens=2,
+        lookahead=1,
+    ),
 }
+if scheduling.EAGLE_DROP:
+    del LAYOUTS["dcp"]  # That release refuses DCP beside a window.
 
 
 @pytest.mark.parametrize("report", REPORTS)
@@ -51,6 +59,7 @@ def test_public_report_gets_its_hit(report):
     groups, unit, length, extra, hit = REPORTS[report]
     engine = ShadowEngine(Layout(groups, unit))
     engine.hit(text(length))
+    hit -= scheduling.dropped_tokens(engine.layout)
     assert engine.hit(text(length) + text(extra, seed=1)) == hit
 
 
@@ -58,13 +67,14 @@ def test_public_report_gets_its_hit(report):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_hit_is_within_one_unit_of_the_earlier_prompt(name, retention):
     layout = replace(LAYOUTS[name], retention=retention, num_blocks=200)
+    slack = layout.unit + scheduling.dropped_tokens(layout)
     for multiple in (4, 32, 40, 80, 100, 128, 160):
         for length in (multiple - 1, multiple, multiple + 1):
             for extra in (0, 1, 70):
                 engine = ShadowEngine(layout)
                 engine.hit(text(length), max_tokens=40)
                 hit = engine.hit(text(length) + text(extra, seed=1))
-                assert length - layout.unit <= hit <= length, (length, extra)
+                assert length - slack <= hit <= length, (length, extra)
 
 
 @pytest.mark.parametrize("groups", [GEMMA, hybrid(816), hybrid(816, "dflash")])
@@ -73,7 +83,8 @@ def test_parallel_samples_of_a_cached_prompt_start_in_one_step(groups):
     engine.hit(text(6000))
     names = [engine.add(text(6000), max_tokens=4) for _ in range(8)]
     engine.drain()
-    assert {engine.hits[name] for name in names} == {5984}
+    hit = 5984 - scheduling.dropped_tokens(engine.layout)
+    assert {engine.hits[name] for name in names} == {hit}
     assert len({engine.admitted_at[name] for name in names}) == 1
 
 

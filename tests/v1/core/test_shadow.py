@@ -5,11 +5,9 @@ from hypothesis import HealthCheck, given, settings, strategies
 from scenarios import run_random_scenario
 from shadow_engine import ShadowEngine, text
 from shadow_worker import WrongKV
-from vllm.v1.core.single_type_kv_cache_manager import (
-    SingleTypeKVCacheManager,
-    SlidingWindowManager,
-)
+from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 
+from rig.adapter import sabotage, scheduling
 from rig.layout import Group, Layout
 
 
@@ -29,7 +27,9 @@ def test_no_wrong_read_chained_copy_leak_or_stall(rng):
 def test_twin_continuations_copy_only_written_pages():
     engine = ShadowEngine(Layout((Group("full", 816), Group("mamba", 816)), 16))
     engine.hit(text(6000))
-    assert min(engine.burst([text(9000)] * 2)) == 5984
+    # 0.35.0 keys a prompt below its last token, and 0.28.0 at its end too.
+    first_hit = 6000 if scheduling.EAGLE_DROP else 5984
+    assert min(engine.burst([text(9000)] * 2)) == first_hit
 
 
 def test_worker_notices_a_copy_of_an_unwritten_page(monkeypatch):
@@ -41,15 +41,14 @@ def test_worker_notices_a_copy_of_an_unwritten_page(monkeypatch):
         engine.burst([text(50)] * 2)
 
 
-def test_worker_notices_a_window_that_is_not_checked(monkeypatch):
+def test_worker_notices_a_window_that_is_not_checked():
     engine = ShadowEngine(Layout((Group("full", 32), Group("swa", 32, 64)), 4))
     name = engine.add(text(150), max_tokens=2)
     engine.step()
     inner_page = engine.worker.seqs[name].tables[1][3]
     engine.drain()
     engine.pool.evict_blocks({inner_page})
-    monkeypatch.setattr(SlidingWindowManager, "sliding_window_reach", lambda *args: 1)
-    with pytest.raises(WrongKV, match="reads wrong KV"):
+    with sabotage.unchecked_window(), pytest.raises(WrongKV, match="reads wrong KV"):
         engine.hit(text(150))
 
 

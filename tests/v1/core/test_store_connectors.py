@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 from dataclasses import replace
 
 import pytest
@@ -79,12 +80,14 @@ def test_mooncake_saves_the_same_whole_pages_with_a_unit(name):
 
 
 class OffloadEngine(ShadowEngine):
-    """Runs simple_kv_offload's copies on the shadow worker's pages."""
+    """Runs simple_kv_offload's copies on the shadow worker's pages. A store is
+    reported two steps after it copies, as a transfer takes time."""
 
     def __init__(self, layout, connector=connectors.EagerOffload):
         super().__init__(layout, connector)
         self.cpu_pages = {}
         self.num_loads = 0
+        self.reports = deque([None, None])
         self.forward, self.worker.execute = self.worker.execute, self.execute
 
     def execute(self, output):
@@ -95,13 +98,15 @@ class OffloadEngine(ShadowEngine):
         for gpu, cpu in transfers.stores:
             self.cpu_pages[cpu] = copy.deepcopy(self.worker.pages.get(gpu, (None, [])))
         self.num_loads += len(transfers.loads)
-        result.kv_connector_output = transfers.completion
+        result.kv_connector_output = done = transfers.completion
+        self.reports.append(done.kv_connector_worker_meta)
+        done.kv_connector_worker_meta = self.reports.popleft()
         return result
 
     def step(self):
         """The engine keeps stepping for the stores of finished requests."""
         super().step()
-        for _ in range(4):
+        for _ in range(20):
             if self.scheduler.requests:
                 return
             if connectors.has_pending_stores(self.scheduler):
@@ -132,6 +137,16 @@ def test_offload_extends_a_local_hit_that_ends_inside_a_page(name):
     engine.pool.evict_blocks(cached - local)
     assert engine.hit(text(110)) == 108
     assert engine.num_loads
+
+
+def test_offload_stores_no_page_that_is_still_being_filled():
+    """The prompt's last page reuses the block of a page that left the window."""
+    groups = Group("full", 32), Group("swa", 4, 4)
+    engine = OffloadEngine(Layout(groups, UNIT, num_blocks=200, max_batched_tokens=32))
+    _, chat = engine.chat(text(63), 6)
+    engine.hit(chat)
+    engine.forget_gpu_cache()
+    assert engine.hit(chat) == 68
 
 
 def run_offload_traffic(rng, layout, connector):
