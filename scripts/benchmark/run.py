@@ -6,14 +6,27 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from benchmark import hit_tables, hits, layouts, plot, report, traces, workloads
+from benchmark import (
+    cost,
+    hit_tables,
+    hits,
+    layouts,
+    lookup,
+    plot,
+    report,
+    traces,
+    ttft,
+    workloads,
+)
 from benchmark.inputs import BadInput
 from benchmark.sides import PATCHED, STOCK, Side, Sides
+from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import replace_file
 from kvpatch.pins import Pin, get_pin
-from rig import preload, trees
+from rig import kernels, preload, trees
 from rig.layout import Layout
 from rig.paths import ROOT, cache_dir
 
@@ -53,6 +66,20 @@ def run(args: argparse.Namespace) -> int:
             rows = [row for sweep in found for row in sweep]
             record("hits", rows, hit_tables.tables(found, args.every_pool))
             plot.draw(found, f"vLLM {pin.version}", args.out / PLOT)
+        if "cost" in args.part:
+            names = [n for n in args.workload or cost.WORKLOADS if n != "trace"]
+            costs = cost.measure(sides, chosen, names, args.repeats)
+            spent = list(_counted(costs, len(names) * len(chosen)))
+            record("cost", spent, cost.tables(spent))
+        if "lookup" in args.part:
+            groups = _counted(lookup.measure(sides, chosen), len(chosen))
+            times = [row for group in groups for row in group]
+            record("lookup", times, [lookup.table(times)])
+    if "ttft" in args.part:
+        paths = sides.stock.tree, sides.patched.tree, _kernels(pin)
+        groups = _counted(ttft.measure(*paths, args.repeats), len(ttft.MODELS))
+        times = [row for group in groups for row in group]
+        record("ttft", times, [ttft.table(times)])
     print(f"\nThe results are in {args.out}")
     if args.update_docs:
         _update_docs(args, pin, tables)
@@ -95,6 +122,14 @@ def _sides(args: argparse.Namespace, pin: Pin) -> Iterator[Sides]:
         closing(Side(PATCHED, tree)) as patched,
     ):
         yield Sides(stock, patched)
+
+
+def _kernels(pin: Pin) -> Path:
+    try:
+        return kernels.build(pin)
+    except kernels.KernelsUnavailable as reason:
+        message = f"the part `ttft` can't run here: {reason}"
+        raise KvpatchError(Exit.ENVIRONMENT, message) from None
 
 
 def _counted(items: Iterator[Any], total: int) -> Iterator[Any]:

@@ -1,0 +1,75 @@
+"""How the time of one prefix lookup grows with the prompt."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from benchmark import hits
+from benchmark.report import Table
+from benchmark.sides import PATCHED, STOCK, Sides
+from benchmark.traffic import Call, Workload
+from rig.layout import Layout
+
+LENGTHS = (100_000, 1_000_000)
+
+
+@dataclass(frozen=True)
+class Row:
+    layout: str
+    case: str
+    variant: str
+    prompt_tokens: int
+    hit_tokens: int
+    seconds: float
+
+
+def probes(length: int) -> dict[str, Call]:
+    """Requests that follow the first of them."""
+    reply, half = (2, 1), length // 2
+    return {
+        "resend": Call(((1, length),), reply),
+        "branch": Call(((1, half), (3, length - half)), reply),
+        "new": Call(((3, length),), reply),
+    }
+
+
+def measure(
+    sides: Sides, layouts: dict[str, Layout], lengths: Sequence[int] = LENGTHS
+) -> Iterator[list[Row]]:
+    """The pool is the smallest, so a branch finds full attention and nothing else."""
+    for name, layout in layouts.items():
+        rows = []
+        for length in lengths:
+            calls = probes(length)
+            fitted = hits.fitted(layout, Workload("lookup", tuple(calls.values())))
+            fitted = replace(fitted, num_blocks=hits.smallest_pool(sides, fitted))
+            variants = sides.variants(fitted)
+            for variant in (STOCK, PATCHED):
+                side, settings = variants[variant]
+                found = side.call("meters.lookups", settings, calls["resend"], calls)
+                rows += [
+                    Row(name, case, variant, length, hit, nanoseconds / 1e9)
+                    for case, (hit, nanoseconds) in found.items()
+                ]
+        yield rows
+
+
+def table(rows: Sequence[Row]) -> Table:
+    short, long = min(r.prompt_tokens for r in rows), max(r.prompt_tokens for r in rows)
+    seconds = {(r.layout, r.case, r.variant, r.prompt_tokens): r.seconds for r in rows}
+    cases = list(dict.fromkeys(row.case for row in rows))
+
+    def cell(*key: str) -> str:
+        first, second = (seconds[key[0], key[1], key[2], n] for n in (short, long))
+        return f"{second * 1e3:.2f} (x{second / first:.1f})"
+
+    columns = [(case, variant) for case in cases for variant in (STOCK, PATCHED)]
+    return Table(
+        "lookup",
+        f"Milliseconds to look up {long:,} tokens, and the growth from {short:,}:",
+        ("layout", *(", ".join(column) for column in columns)),
+        [
+            (layout, *(cell(layout, *column) for column in columns))
+            for layout in dict.fromkeys(row.layout for row in rows)
+        ],
+        labels=1,
+    )

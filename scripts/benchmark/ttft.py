@@ -1,0 +1,118 @@
+"""Warm time to first token on the real CPU engine."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmark.report import Table
+from benchmark.sides import NO_UNIT, PATCHED, STOCK
+from rig import models
+from rig.engine import Engine, Reply
+
+UNIT = 16
+# The least and the most tokens.
+SYSTEM_PROMPT = (900, 1400)
+MESSAGE = (40, 120)
+REPLY = (40, 80)
+COLD = "first request"
+
+# Wide enough that a step's fixed cost is that of about ten tokens.
+_WIDE = {"hidden_size": 512, "intermediate_size": 2048, "initializer_range": 0.02}
+MODELS: dict[str, tuple[int, dict[str, Any]]] = {
+    "gemma3": (128, _WIDE),
+    "nemotronh_swa": (512, _WIDE),
+}
+"""Name -> the page, and what differs from the tests' model."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """Means over the conversations."""
+
+    model: str
+    request: str
+    computed_tokens: dict[str, float]
+    seconds: dict[str, float]
+
+
+def conversation(engine: Engine, seed: int) -> Iterator[tuple[str, list[int], Reply]]:
+    """Yield each request's name, prompt and reply. Seeds share no prefix."""
+    rng = random.Random(seed)
+
+    def text(lengths: tuple[int, int]) -> list[int]:
+        return rng.choices(range(3, models.VOCABULARY), k=rng.randint(*lengths))
+
+    def send(name: str, prompt: list[int], tokens: int = 1) -> Any:
+        return name, prompt, engine.generate([prompt], tokens, salt=str(seed))[0]
+
+    system = text(SYSTEM_PROMPT)
+    first = system + text(MESSAGE)
+    yield (opening := send(COLD, first, rng.randint(*REPLY)))
+    yield send("resend", first)
+    yield send("chat", first + opening[2].tokens + text(MESSAGE))
+    yield send("chat-rewritten", first + text(REPLY) + text(MESSAGE))
+    yield send("fan-out", system + text(MESSAGE))
+
+
+def measure(
+    stock: Path, patched: Path, kernels: Path, repeats: int
+) -> Iterator[list[Row]]:
+    # Stock refuses a unit for these models.
+    variants = {
+        STOCK: (stock, None),
+        NO_UNIT: (patched, None),
+        PATCHED: (patched, UNIT),
+    }
+    for name, (page, changes) in MODELS.items():
+        model = models.build(name, **changes)
+        with ExitStack() as stack:
+            engines = {
+                variant: stack.enter_context(
+                    Engine(
+                        tree, kernels, model, block_size=page, prefix_match_unit=unit
+                    )
+                )
+                for variant, (tree, unit) in variants.items()
+            }
+            label = f"{name}, page {max(engines[STOCK].pages)}"
+            yield _rows(label, engines, repeats)
+
+
+def _rows(model: str, engines: dict[str, Engine], repeats: int) -> list[Row]:
+    for engine in engines.values():
+        engine.cold(range(3, 200), 2)  # The first steps are slow.
+    rows: dict[str, Row] = {}
+    for seed in range(repeats):
+        # The engines take turns at each request, so they see the same machine.
+        talks = (conversation(engine, seed) for engine in engines.values())
+        for turn in zip(*talks, strict=True):
+            for variant, (request, prompt, reply) in zip(engines, turn, strict=True):
+                zeros = (dict.fromkeys(engines, 0.0) for _ in range(2))
+                row = rows.setdefault(request, Row(model, request, *zeros))
+                computed = len(prompt) - reply.cached_tokens
+                row.computed_tokens[variant] += computed / repeats
+                row.seconds[variant] += reply.seconds / repeats
+    return list(rows.values())
+
+
+def table(rows: Sequence[Row]) -> Table:
+    return Table(
+        "ttft",
+        "Time to first token, with the tokens computed in brackets. "
+        "Patched is a multiple of stock:",
+        ("model", "request", STOCK, NO_UNIT, PATCHED),
+        [
+            (row.model, row.request, *(_cell(row, v) for v in row.seconds))
+            for row in rows
+        ],
+    )
+
+
+def _cell(row: Row, variant: str) -> str:
+    seconds = row.seconds[variant]
+    ratio = seconds / row.seconds[STOCK]
+    time = f"{seconds * 1e3:,.0f} ms" if variant == STOCK else f"{ratio:.2f}"
+    return f"{time} ({row.computed_tokens[variant]:,.0f})"
