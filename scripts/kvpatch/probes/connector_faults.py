@@ -1,7 +1,11 @@
 """Faults in the paths that a KV connector takes."""
 
-from kvpatch.probes.engine import DENSE, Engine
-from kvpatch.probes.layers import dflash, full, mamba, sliding
+import importlib
+import importlib.util
+from typing import Any
+
+from kvpatch.probes.engine import DENSE, Engine, Refused
+from kvpatch.probes.layers import dflash, full, has_field, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 
 
@@ -83,3 +87,39 @@ def dflash_unloaded_pages() -> Seen:
     window = manager.coordinator.single_type_managers[1]
     loaded = window.get_num_skipped_tokens(40) // 4 * 4
     return cached[0] < loaded, f"loaded from token {loaded}, cached from {cached[0]}"
+
+
+def _mooncake_coordinator() -> Any:
+    name = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake"
+    name += "_store" if importlib.util.find_spec(f"{name}_store") else ".store"
+    return importlib.import_module(f"{name}.coordinator")
+
+
+@probe(Kind.FAULT, "mooncake-hit-gate")
+def mooncake_fine_window() -> Seen:
+    """With Mamba, a sliding window and a finer unit, Mooncake's lookup asserts or
+    disagrees with core's."""
+    layers = full(32), sliding(32, 32), mamba(32)
+    Engine(*layers, retention=DENSE)  # So that a refusal below is of the unit.
+    try:
+        engine = Engine(*layers, unit=16, retention=DENSE)
+    except Refused:
+        return False, "--prefix-match-unit 16 is refused"
+    engine.run(range(49))
+    core = engine.hit(range(49))
+    require(core > 0, "a resent prompt gives no hit")
+    module = _mooncake_coordinator()
+    mirror = module.MooncakeStoreCoordinator
+    if hasattr(mirror, "from_kv_cache_config"):
+        store = mirror.from_kv_cache_config(engine.cache, engine.config, 32, 16)
+    else:
+        shared = {}
+        if has_field(engine.cache, "partial_hash_hits"):
+            shared["partial_hash_hits"] = engine.cache.partial_hash_hits
+        store = mirror(engine.cache.kv_cache_groups, 32, 16, **shared)
+    hashes = engine.request(range(49)).block_hashes
+    everything = module.ExternalCachedBlockPool(16)
+    with crash(AssertionError) as crashed:
+        hit = store.find_longest_cache_hit(hashes, 48, everything)[1]
+        return hit != core, f"core hits {core} tokens and Mooncake {hit}"
+    return crashed.seen

@@ -33,6 +33,18 @@ def _has_lookahead_hashes() -> bool:
     return "num_hash_lookahead_tokens" in parameters
 
 
+def has_eagle_drop() -> bool:
+    """Whether a drafter can make hits drop their last block.
+
+    Lookahead hashes replace the drop, at first only where there is no connector.
+    """
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+    drops = "use_eagle" in inspect.signature(KVCacheManager).parameters
+    require(drops or _has_lookahead_hashes(), "no known way to cache a drafter's KV")
+    return drops
+
+
 @functools.cache
 def _hash_function() -> Any:
     from vllm.utils.hashing import sha256
@@ -43,7 +55,11 @@ def _hash_function() -> Any:
 
 
 class Engine:
-    """One group for each of `layers`. Retention is the release's default unless set."""
+    """One group for each of `layers`. Retention is the release's default unless set.
+
+    `lookahead` adds a drafter that reads so many tokens ahead, and `drop` prefers
+    the EAGLE drop to lookahead hashes. `scheduling` sets SchedulerConfig's fields.
+    """
 
     def __init__(
         self,
@@ -55,12 +71,22 @@ class Engine:
         events: bool = False,
         dcp: int = 1,
         lookahead: int = 0,
+        drop: bool = False,
+        **scheduling: Any,
     ) -> None:
         from vllm.config import KVEventsConfig
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 
-        names = ("num_hash_lookahead_tokens", "num_prefill_lookahead_tokens")
-        config = make_config(**dict.fromkeys(names if lookahead else (), lookahead))
+        drop = has_eagle_drop() if drop else not _has_lookahead_hashes()
+        hashed_ahead = [] if drop else [lookahead]
+        drafter = {
+            "num_hash_lookahead_tokens": sum(hashed_ahead),
+            "num_prefill_lookahead_tokens": lookahead,
+        }
+        config = make_config(**drafter if lookahead else {})
+        for name, value in scheduling.items():
+            require(has_field(config.scheduler_config, name), f"no setting {name}")
+            setattr(config.scheduler_config, name, value)
         config.parallel_config.decode_context_parallel_size = dcp
         if events:
             config.kv_events_config = KVEventsConfig(
@@ -83,55 +109,75 @@ class Engine:
             cache.prefix_cache_retention_interval = interval
         elif retention not in (None, DENSE):
             env = {"VLLM_PREFIX_CACHE_RETENTION_INTERVAL": str(retention)}
-        hashed_ahead = [lookahead] if _has_lookahead_hashes() else []
         with mock.patch.dict(os.environ, env):
             try:
-                if lookahead and not hashed_ahead:
+                if lookahead and drop:
                     self.scheduler = _make_eagle_scheduler(config, cache, lookahead)
                 else:
                     self.scheduler = _make_scheduler(config, cache)
             except ValueError as error:
                 raise Refused(error) from error
+        self.config, self.cache = config, cache
         self.manager = self.scheduler.kv_cache_manager
         self._hasher = get_request_block_hasher(
             cache.hash_block_size, _hash_function(), *hashed_ahead
         )
         self._ids = itertools.count()
+        self._in_flight: list[tuple[Any, list[list[int]]]] = []
         self.chunk_ends: set[int] = set()
         """Each position at which a forward pass has ended."""
 
-    def request(self, prompt: Iterable[int], max_tokens: int = 1) -> Any:
+    def override(self, **settings: Any) -> None:
+        """Set what the scheduler would have read from a connector or a drafter."""
+        for name, value in settings.items():
+            require(hasattr(self.scheduler, name), f"the scheduler has no {name}")
+            setattr(self.scheduler, name, value)
+
+    def request(self, prompt: Iterable[int], max_tokens: int = 1, **fields: Any) -> Any:
         from vllm.sampling_params import SamplingParams
         from vllm.v1.request import Request
 
         params = SamplingParams(max_tokens=max_tokens)
         name = str(next(self._ids))
-        return Request(name, list(prompt), params, None, block_hasher=self._hasher)
+        return Request(
+            name, list(prompt), params, None, block_hasher=self._hasher, **fields
+        )
+
+    def add(self, prompt: Iterable[int], max_tokens: int = 1, **fields: Any) -> Any:
+        request = self.request(prompt, max_tokens, **fields)
+        self.scheduler.add_request(request)
+        return request
 
     def step(self) -> Any:
-        """Schedule one step, answer it as a worker would, and return what it ran."""
+        """Schedule one step, and return what it runs.
+
+        It is answered as a worker would. Under async scheduling that happens
+        only once the next step has been scheduled.
+        """
+        output = self.scheduler.schedule()
+        requests = [self.scheduler.requests[n] for n in output.num_scheduled_tokens]
+        self.chunk_ends.update(request.num_computed_tokens for request in requests)
+        sampled = [
+            [REPLY_TOKEN] * (request.num_computed_tokens >= request.num_tokens)
+            for request in requests
+        ]
+        self._in_flight.append((output, sampled))
+        if len(self._in_flight) > self.config.scheduler_config.async_scheduling:
+            self._answer(*self._in_flight.pop(0))
+        return output
+
+    def _answer(self, output: Any, sampled: list[list[int]]) -> None:
         from vllm.v1.outputs import ModelRunnerOutput
 
-        output = self.scheduler.schedule()
         names = list(output.num_scheduled_tokens)
-        requests = [self.scheduler.requests[name] for name in names]
-        self.chunk_ends.update(request.num_computed_tokens for request in requests)
-        fields: dict[str, Any] = {
-            "req_ids": names,
-            "sampled_token_ids": [
-                [REPLY_TOKEN] * (request.num_computed_tokens >= request.num_tokens)
-                for request in requests
-            ],
-        }
+        fields: dict[str, Any] = {"req_ids": names, "sampled_token_ids": sampled}
         if has_field(ModelRunnerOutput, "req_id_to_index"):
             fields["req_id_to_index"] = {name: i for i, name in enumerate(names)}
         self.scheduler.update_from_output(output, ModelRunnerOutput(**fields))
-        return output
 
     def run(self, prompt: Iterable[int], max_tokens: int = 1) -> None:
         """Serve one request to its end."""
-        request = self.request(prompt, max_tokens)
-        self.scheduler.add_request(request)
+        request = self.add(prompt, max_tokens)
         idle = 0
         while not request.is_finished():
             idle = 0 if self.step().total_num_scheduled_tokens else idle + 1
@@ -151,6 +197,11 @@ class Engine:
         self.manager.free(request)
         return tables
 
+    def blocks(self, request: Any, group: int) -> list[Any]:
+        """Return the blocks that a request holds in one group."""
+        table = self.manager.get_blocks(request.request_id).blocks[group]
+        return [block for block in table if not block.is_null]
+
     def evict(self, blocks: Iterable[int]) -> None:
         self.manager.evict_blocks(set(blocks))
 
@@ -161,6 +212,7 @@ class Engine:
 
 def _make_scheduler(config: Any, cache: Any) -> Any:
     from vllm.v1.core import kv_cache_utils
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.structured_output import StructuredOutputManager
 
@@ -170,7 +222,7 @@ def _make_scheduler(config: Any, cache: Any) -> Any:
         cache.cache_hit_alignment_tokens = resolve(cache, config, block, unit)
     if resolve := getattr(kv_cache_utils, "resolve_partial_hash_hits", None):
         cache.partial_hash_hits = resolve(cache.kv_cache_groups, config)
-    return Scheduler(
+    return (AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler)(
         vllm_config=config,
         kv_cache_config=cache,
         structured_output_manager=StructuredOutputManager(config),

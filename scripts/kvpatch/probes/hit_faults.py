@@ -1,6 +1,8 @@
 """Faults in prefix-cache lookups and in the steps that follow them."""
 
-from kvpatch.probes.engine import DENSE, OTHER, Engine, Refused, Stalled
+from typing import Any
+
+from kvpatch.probes.engine import DENSE, OTHER, Engine, Refused, Stalled, has_eagle_drop
 from kvpatch.probes.layers import chunked, full, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 
@@ -12,7 +14,7 @@ def same_step_copy() -> Seen:
     engine.run(range(6001))
     require(engine.hit(range(9000)) > 0, "a cached prefix gives no hit")
     for _ in range(2):
-        engine.scheduler.add_request(engine.request(range(9000)))
+        engine.add(range(9000))
     copies = engine.step().kv_cache_block_copies or []
     chained = {copy[0] for copy in copies} & {copy[1] for copy in copies}
     return bool(
@@ -40,6 +42,80 @@ def mamba_lost_hit() -> Seen:
     hit = engine.hit([*range(64), *[OTHER] * 8])
     sound = hit in engine.chunk_ends
     return hit < 64 or not sound, f"64 shared tokens hit {hit * sound} valid ones"
+
+
+@probe(Kind.FAULT, "mamba-stale-state")
+def mamba_stale_key_async() -> Seen:
+    """With async scheduling, a Mamba state that decode has advanced is cached as
+    the prompt's: wrong KV."""
+    stale, hits = [], []
+    for length in (40, 41):
+        engine = Engine(full(32), mamba(32), unit=4, async_scheduling=True)
+        request = engine.add(range(length), max_tokens=8)
+        for _ in range(6):
+            engine.step()
+            running = engine.blocks(request, 1)[-1]
+            if running.block_hash and request.num_computed_tokens > length:
+                stale.append(request.num_computed_tokens)
+        hits.append(engine.hit(range(60)))
+    require(40 in hits, "a cached prompt gives no partial hit")
+    return bool(stale), f"decode steps whose state was cached: {stale or 'none'}"
+
+
+@probe(Kind.FAULT, "mamba-stale-state")
+def mamba_stale_key_mtp() -> Seen:
+    """With multi-module MTP, a Mamba state is cached under an earlier position:
+    wrong KV."""
+    keys, wrong = set(), set()
+    for end in range(40, 48):
+        engine = Engine(
+            full(32), mamba(32), unit=4, retention=DENSE, lookahead=3, drop=True
+        )
+        engine.prefill(range(47), [32, end - 32])
+        lookup = engine.manager.coordinator.find_longest_cache_hit_per_group
+        key = lookup(engine.request(range(60)).block_hashes, 59)[1][1]
+        keys.add(key)
+        if key not in (0, 32, end):
+            wrong.add(f"the state at {end} is cached as {key}")
+    require(any(keys), "no state is cached")
+    return bool(wrong), min(wrong, default="each state is cached at its own position")
+
+
+@probe(Kind.FAULT, "eagle-drop-recheck")
+def eagle_window_unverified() -> Seen:
+    """When Mamba lowers a hit, a drafter's window resumes without the EAGLE drop:
+    wrong draft KV."""
+    if not has_eagle_drop():
+        return False, "this vLLM has no EAGLE drop"
+    layers = full(4), sliding(4, 4), mamba(4)
+    engine = Engine(*layers, retention=DENSE, lookahead=1, drop=True)
+    tables = engine.prefill(range(25), [8, 17])
+    require(engine.hit(range(25)) == 8, "the hit is not at the Mamba state")
+    # Only the next page shows which token the drafter's KV at 7 has seen.
+    engine.evict(tables[1][2:3])
+    hit = engine.hit(range(25))
+    return hit > 0, f"without the page that proves it, the hit is {hit}"
+
+
+def _resend_finds_a_state(length: int, least: int, **options: Any) -> Seen:
+    engine = Engine(full(32), mamba(32), unit=4, retention=DENSE, **options)
+    engine.run(range(length))
+    require(len(engine.chunk_ends) > 1, "the prefill was not split for Mamba")
+    hit = engine.hit(range(length))
+    return hit < least, f"{length} tokens resent with unit 4 hit {hit}"
+
+
+@probe(Kind.FAULT, "partial-hit-checkpoints")
+def resend_misses_state() -> Seen:
+    """A resent prompt whose length is a multiple of the unit finds no Mamba state
+    near its end."""
+    return _resend_finds_a_state(88, least=84)
+
+
+@probe(Kind.FAULT, "partial-hit-checkpoints")
+def eagle_resend_misses_state() -> Seen:
+    """With EAGLE, no resent prompt finds a Mamba state near its end."""
+    return _resend_finds_a_state(90, least=84, lookahead=1, drop=True)
 
 
 @probe(Kind.FAULT, "truncate-full-groups")

@@ -1,0 +1,70 @@
+"""Faults in scheduling a step: preemption, padding and steps in flight."""
+
+from kvpatch.probes.engine import OTHER, Engine
+from kvpatch.probes.layers import full, mamba
+from kvpatch.probes.registry import Kind, Seen, probe, require
+
+
+@probe(Kind.FAULT, "preempted-step-blocks")
+def preempted_step_cached() -> Seen:
+    """With priority scheduling, blocks stay cached for a step that was taken back
+    and never wrote them: wrong KV."""
+    engine = Engine(full(16), policy="priority", long_prefill_token_threshold=64)
+    low = engine.add(range(1000), priority=1)
+    # Some releases apply the threshold only when requests compete.
+    engine.add([OTHER], max_tokens=8, priority=0)
+    engine.step()
+    engine.add([OTHER] * 16, max_tokens=8, priority=0)
+    engine.step()
+    written, pool = low.num_computed_tokens, engine.manager.block_pool
+    pool.get_new_blocks(pool.get_num_free_blocks() - 4)
+    # `low` takes the last blocks for its next chunk, and then the newest needs one.
+    engine.step()
+    require(low.num_preemptions == 1, "the request was not preempted")
+    hit = engine.hit(range(1000))
+    require(hit > 0, "a cached prefix gives no hit")
+    return hit > written, f"{written} written tokens hit {hit}"
+
+
+@probe(Kind.FAULT, "deferred-free-preemption")
+def deferred_free_preempts_all() -> Seen:
+    """With async scheduling and a KV consumer, a full pool preempts every request."""
+    engine = Engine(full(16), blocks=3, async_scheduling=True)
+    engine.override(defer_block_free=True)
+    requests = [engine.add([token] * 16, max_tokens=8) for token in range(2)]
+    require(len(engine.step().num_scheduled_tokens) == 2, "the prompts do not fit")
+    # Each needs a second block, and neither's first is free until its step ends.
+    engine.step()
+    preempted = sum(request.num_preemptions for request in requests)
+    return preempted == 2, f"{preempted} of 2 requests were preempted"
+
+
+@probe(Kind.FAULT, "mamba-free-old-states")
+def mamba_states_pile_up() -> Seen:
+    """With async scheduling, a prefill holds one Mamba state for each of its chunks."""
+    engine = Engine(
+        full(16), mamba(16), async_scheduling=True, max_num_batched_tokens=32
+    )
+    request = engine.add(range(400))
+    for _ in range(10):
+        engine.step()
+    require(request.num_computed_tokens == 320, "the prefill was not chunked")
+    held = len(engine.blocks(request, 1))
+    return held > 3, f"{held} states are held after 10 chunks"
+
+
+@probe(Kind.FAULT, "clipped-spec-padding")
+def clipped_draft_padding() -> Seen:
+    """The Mamba split clips a padded decode row, which then has more draft tokens
+    than positions."""
+    engine = Engine(full(16), mamba(16), unit=2)
+    engine.add(range(31), max_tokens=8)
+    for _ in range(4):
+        engine.step()
+    require(engine.hit(range(31)) == 30, "a resent prompt gives no partial hit")
+    engine.override(num_spec_tokens=3)
+    name = engine.add(range(31)).request_id
+    step = engine.scheduler.schedule()
+    positions = step.num_scheduled_tokens[name]
+    drafts = len(step.scheduled_spec_decode_tokens.get(name, ()))
+    return drafts >= positions, f"a row of {positions} has {drafts} draft tokens"
