@@ -84,11 +84,7 @@ def _variants(sides: Sides, layout: Layout) -> dict[str, tuple[Side, Layout]]:
 def _costs(
     variants: dict[str, tuple[Side, Layout]], batches: list[list[Call]], repeats: int
 ) -> dict[str, Cost]:
-    # One at a time and in turns, so that each sees the same machine.
-    runs: dict[str, list[dict[str, list[int]]]] = {name: [] for name in variants}
-    for _ in range(repeats):
-        for name, (side, layout) in variants.items():
-            runs[name].append(side.call("meters.laps", layout, batches))
+    runs = [laps(variants, batches) for _ in range(repeats)]
     sizes = {
         name: (
             side.submit("meters.peak_bytes", layout, batches),
@@ -98,12 +94,27 @@ def _costs(
     }
     return {
         name: Cost(
-            least_seconds([run["hashing"] for run in runs[name]]),
-            least_seconds([run["scheduling"] for run in runs[name]]),
+            least_seconds([run[name]["hashing"] for run in runs]),
+            least_seconds([run[name]["scheduling"] for run in runs]),
             peak.result(),
             *metadata.result(),
         )
         for name, (peak, metadata) in sizes.items()
+    }
+
+
+def laps(
+    variants: dict[str, tuple[Side, Layout]], batches: list[list[Call]]
+) -> dict[str, dict[str, list[int]]]:
+    """The variants take turns at each batch, so that they see the same machine."""
+    for name, (side, layout) in variants.items():
+        side.call("meters.start_timing", name, layout)
+    for batch in batches:
+        for name, (side, _) in variants.items():
+            side.call("meters.time_batch", name, batch)
+    return {
+        name: side.call("meters.stop_timing", name)
+        for name, (side, _) in variants.items()
     }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from benchmark.driver import Driver, tokens_of
+from benchmark.driver import Driver, Hasher, tokens_of
 from benchmark.traffic import Call
 from rig.adapter import requests
 from rig.layout import Layout
@@ -42,9 +42,12 @@ class _Stopwatch:
         return timed
 
 
+_timed: dict[str, tuple[Driver, Hasher, _Stopwatch]] = {}
+
+
 @contextmanager
 def _frozen_heap() -> Iterator[None]:
-    """As in the engine, the collector runs but skips what start-up built."""
+    """As in the engine, the collector runs but skips what was built before."""
     gc.freeze()
     try:
         yield
@@ -52,17 +55,16 @@ def _frozen_heap() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _run(driver: Driver, batches: Batches, hasher: Any) -> Iterator[None]:
-    """Send each batch at once, and pause when it has finished."""
-    for batch in batches:
+def _send(driver: Driver, batch: Sequence[Call], hasher: Hasher) -> None:
+    """Send the calls at once, and run them to their end."""
+    with _frozen_heap():
         for call in batch:
             driver.add(call, tokens_of(call), hasher)
         driver.drain()
-        yield
 
 
-def laps(layout: Layout, batches: Batches) -> dict[str, list[int]]:
-    """Nanoseconds of each piece of hashing and scheduling. Runs repeat exactly."""
+def start_timing(variant: str, layout: Layout) -> None:
+    """Build a new scheduler for `time_batch`."""
     driver, watch = Driver(layout), _Stopwatch()
     scheduler = driver.scheduler
     for name in ("add_request", "schedule", "update_from_output"):
@@ -77,10 +79,17 @@ def laps(layout: Layout, batches: Batches) -> dict[str, list[int]]:
         )
         return (timed if due else driver.hasher)(request)
 
-    with _frozen_heap():
-        for _ in _run(driver, batches, hasher):
-            pass
-    return watch.laps
+    _timed[variant] = driver, hasher, watch
+
+
+def time_batch(variant: str, batch: Sequence[Call]) -> None:
+    driver, hasher, _ = _timed[variant]
+    _send(driver, batch, hasher)
+
+
+def stop_timing(variant: str) -> dict[str, list[int]]:
+    """Nanoseconds of each piece of hashing and scheduling. Runs repeat exactly."""
+    return _timed.pop(variant)[2].laps
 
 
 def peak_bytes(layout: Layout, batches: Batches) -> int:
@@ -88,10 +97,9 @@ def peak_bytes(layout: Layout, batches: Batches) -> int:
     Driver(layout)  # What is built only once is not the scheduler's.
     tracemalloc.start()
     try:
-        with _frozen_heap():
-            driver = Driver(layout)
-            for _ in _run(driver, batches, driver.hasher):
-                pass
+        driver = Driver(layout)
+        for batch in batches:
+            _send(driver, batch, driver.hasher)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -101,10 +109,10 @@ def metadata(layout: Layout, batches: Batches) -> tuple[int, int, int]:
     """The pool's most keys, and the KV events and their bytes on the wire."""
     driver = Driver(layout)
     events = requests.record_events(driver.scheduler)
-    keys = max(
-        requests.cached_keys(driver.scheduler)
-        for _ in _run(driver, batches, driver.hasher)
-    )
+    keys = 0
+    for batch in batches:
+        _send(driver, batch, driver.hasher)
+        keys = max(keys, requests.cached_keys(driver.scheduler))
     return keys, len(events), sum(len(msgspec.msgpack.encode(e)) for e in events)
 
 

@@ -184,7 +184,8 @@ class _Text:
         for name in record.ids:
             run = self._blocks.get((parent, name))
             if run is None:
-                token, _ = self._unfinished.pop(parent, None) or self.new(0)
+                begun = self._unfinished.pop(parent, None)
+                token, _ = begun or self.new(0)
                 run = self._blocks[parent, name] = token, record.block
             runs.append(run)
             parent = run[0]
