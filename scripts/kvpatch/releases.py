@@ -4,6 +4,7 @@ Run it with an interpreter that has vLLM's dependencies.
 """
 
 import argparse
+import os
 import sys
 import tarfile
 import tempfile
@@ -84,6 +85,14 @@ def render(
             for probe in (row[0].probe for row in rows)
         ),
     )
+    probed = {name for row in rows for name in row[0].probe.patches}
+    names = {name for pin, releases in fitting.items() for name in releases[pin]}
+    unprobed = ", ".join(f"`{name}`" for name in sorted(names - probed))
+    sections["What each probe looks for"] += (
+        f"\nThese patches have no probe: {unprobed}.\n"
+        if unprobed
+        else "\nEvery patch has a probe.\n"
+    )
     for pin, releases in fitting.items():
         sections[f"Where the {pin} patches apply"] = _table(
             ["Patch", *releases],
@@ -119,7 +128,11 @@ def main() -> int:
     parser.add_argument("--python", default=sys.executable, help="for the probes")
     page = patches_dir().parent / "docs" / "releases.md"
     try:
-        tables = measure(parser.parse_args().python)
+        # Without bytecode, each release would compile torch and the rest again.
+        with tempfile.TemporaryDirectory(prefix="kvpatch-") as bytecode:
+            os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+            os.environ.setdefault("PYTHONPYCACHEPREFIX", bytecode)
+            tables = measure(parser.parse_args().python)
     except KvpatchError as error:
         note(str(error))
         return error.code

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from kvpatch.probes.engine import DENSE, Engine, Refused
+from kvpatch.probes.engine import DENSE, OTHER, Engine, Refused
 from kvpatch.probes.layers import dflash, full, has_field, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 
@@ -99,27 +99,47 @@ def _mooncake_coordinator() -> Any:
 def mooncake_fine_window() -> Seen:
     """With Mamba, a sliding window and a finer unit, Mooncake's lookup asserts or
     disagrees with core's."""
-    layers = full(32), sliding(32, 32), mamba(32)
+    layers = full(64), sliding(32, 32), mamba(64)
     Engine(*layers, retention=DENSE)  # So that a refusal below is of the unit.
     try:
         engine = Engine(*layers, unit=16, retention=DENSE)
     except Refused:
         return False, "--prefix-match-unit 16 is refused"
-    engine.run(range(49))
-    core = engine.hit(range(49))
+    engine.prefill(range(113), [64, 48])
+    core = engine.hit(range(113))
     require(core > 0, "a resent prompt gives no hit")
     module = _mooncake_coordinator()
     mirror = module.MooncakeStoreCoordinator
     if hasattr(mirror, "from_kv_cache_config"):
-        store = mirror.from_kv_cache_config(engine.cache, engine.config, 32, 16)
+        store = mirror.from_kv_cache_config(engine.cache, engine.config, 64, 16)
     else:
         shared = {}
         if has_field(engine.cache, "partial_hash_hits"):
             shared["partial_hash_hits"] = engine.cache.partial_hash_hits
-        store = mirror(engine.cache.kv_cache_groups, 32, 16, **shared)
-    hashes = engine.request(range(49)).block_hashes
+        store = mirror(engine.cache.kv_cache_groups, 64, 16, **shared)
+    hashes = engine.request(range(113)).block_hashes
     everything = module.ExternalCachedBlockPool(16)
     with crash(AssertionError) as crashed:
-        hit = store.find_longest_cache_hit(hashes, 48, everything)[1]
+        hit = store.find_longest_cache_hit(hashes, 112, everything)[1]
         return hit != core, f"core hits {core} tokens and Mooncake {hit}"
     return crashed.seen
+
+
+@probe(Kind.FAULT, "offload-stale-blocks")
+def offload_stores_unwritten() -> Seen:
+    """Simple CPU offload stores a block that has left a sliding window, before its
+    new owner writes it: wrong KV."""
+    layers = full(16), sliding(16, 32)
+    engine = Engine(*layers, blocks=23, retention=DENSE, offload=True)
+    engine.add(range(128), max_tokens=8)
+    engine.step()
+    # The next step frees the blocks below the window, and this request needs them.
+    late = engine.add([OTHER] * 64)
+    step = engine.scheduler.schedule()
+    require(late.request_id in step.num_scheduled_tokens, "the pool is too small")
+    stored = set(step.kv_connector_metadata.store_gpu_blocks)
+    require(bool(stored), "nothing is offloaded")
+    unwritten = stored & {b.block_id for g in (0, 1) for b in engine.blocks(late, g)}
+    return bool(
+        unwritten
+    ), f"{len(unwritten)} of {len(stored)} stored blocks are unwritten"

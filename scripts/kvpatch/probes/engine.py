@@ -58,7 +58,8 @@ class Engine:
     """One group for each of `layers`. Retention is the release's default unless set.
 
     `lookahead` adds a drafter that reads so many tokens ahead, and `drop` prefers
-    the EAGLE drop to lookahead hashes. `scheduling` sets SchedulerConfig's fields.
+    the EAGLE drop to lookahead hashes. `offload` adds the simple CPU offload
+    connector. `scheduling` sets SchedulerConfig's fields.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Engine:
         dcp: int = 1,
         lookahead: int = 0,
         drop: bool = False,
+        offload: bool = False,
         **scheduling: Any,
     ) -> None:
         from vllm.config import KVEventsConfig
@@ -100,6 +102,8 @@ class Engine:
         )
         groups = [group_of(f"layer{i}", layer) for i, layer in enumerate(layers)]
         cache = interface().KVCacheConfig(blocks, [], groups)
+        if offload:
+            _add_offload(config, cache)
         env = {}
         if has_field(cache, "prefix_cache_retention_interval"):
             interval = config.cache_config.prefix_cache_retention_interval
@@ -208,6 +212,23 @@ class Engine:
     def hit(self, prompt: Iterable[int]) -> int:
         """Return how many tokens of `prompt` the prefix cache would supply."""
         return self.manager.get_computed_blocks(self.request(prompt))[1]
+
+
+def _add_offload(config: Any, cache: Any) -> None:
+    """Offload to a pool of the same size. Only the scheduler's side is made."""
+    from vllm.config import KVTransferConfig
+
+    size = 1 << 20
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector="SimpleCPUOffloadConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"cpu_bytes_to_use": size},
+    )
+    tensor = interface().KVCacheTensor
+    place: dict[str, Any] = {"shared_by": []}
+    if has_field(tensor, "layers"):
+        place = {"layers": [], "layer_stride": 0, "block_stride": 0}
+    cache.kv_cache_tensors = [tensor(size=size, **place)]
 
 
 def _make_scheduler(config: Any, cache: Any) -> Any:

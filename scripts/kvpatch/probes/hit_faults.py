@@ -64,8 +64,8 @@ def mamba_stale_key_async() -> Seen:
 
 @probe(Kind.FAULT, "mamba-stale-state")
 def mamba_stale_key_mtp() -> Seen:
-    """With multi-module MTP, a Mamba state is cached under an earlier position:
-    wrong KV."""
+    """With multi-module MTP, a chunk that ends just past a checkpoint has its Mamba
+    state cached as the checkpoint's: wrong KV."""
     keys, wrong = set(), set()
     for end in range(40, 48):
         engine = Engine(
@@ -95,6 +95,23 @@ def eagle_window_unverified() -> Seen:
     engine.evict(tables[1][2:3])
     hit = engine.hit(range(25))
     return hit > 0, f"without the page that proves it, the hit is {hit}"
+
+
+@probe(Kind.FAULT, "window-hit-reach")
+def window_hit_too_short() -> Seen:
+    """With multi-module MTP, a hit lacks the page below the window that a repeated
+    prefill reads: wrong draft KV."""
+    layers = full(16), sliding(16, 33, extra=2)
+    engine = Engine(*layers, retention=DENSE, lookahead=3)
+    engine.run(range(150))
+    blocks, hit, _ = engine.manager.get_computed_blocks(engine.request(range(150)))
+    require(hit > 64, "a resent prompt gives no hit")
+    first = 16 * sum(block.is_null for block in blocks.blocks[1])
+    read = hit - 2 - 32
+    return (
+        first > read,
+        f"a hit of {hit} reads from token {read} and holds from {first}",
+    )
 
 
 def _resend_finds_a_state(length: int, least: int, **options: Any) -> Seen:

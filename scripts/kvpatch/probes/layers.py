@@ -64,9 +64,15 @@ def full(page: int, *, mla: bool = False, **fields: Any) -> Any:
     return _attention("FullAttention", spec, {}, page, fields)
 
 
-def sliding(page: int, window: int, *, mla: bool = False, **fields: Any) -> Any:
+def sliding(
+    page: int, window: int, *, mla: bool = False, extra: int = 0, **fields: Any
+) -> Any:
+    """`extra` is how many tokens multi-module MTP keeps below the window."""
     spec = "SlidingWindowMLASpec" if mla else "SlidingWindowSpec"
-    return _attention("SlidingWindow", spec, {"sliding_window": window}, page, fields)
+    policy = {"sliding_window": window}
+    if extra:
+        policy["extra_retained_tokens"] = extra
+    return _attention("SlidingWindow", spec, policy, page, fields)
 
 
 def chunked(page: int, chunk: int, **fields: Any) -> Any:

@@ -110,3 +110,4 @@ def test_the_release_tables(home):
     page = render(findings, {"1.0.0": {"1.0.0": cells}})
     assert "| `same-step-copy` | **yes** | no | unknown |\n" in page
     assert "| `fix-pool` | install |\n" in page
+    assert "no probe: `feature`, `fix-core`, `fix-pool`." in page

@@ -5,6 +5,7 @@ import os
 import py_compile
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -134,7 +135,11 @@ def test_files_linked_to_an_installers_cache_are_replaced(kvpatch, site, home, l
     assert cached.read_text() == STOCK["vllm/core.py"]
 
 
-def test_bytecode_that_ignores_its_source_does_not_hide_a_patch(kvpatch, site, env):
+def test_bytecode_that_ignores_its_source_does_not_hide_a_patch(
+    kvpatch, site, env, monkeypatch
+):
+    monkeypatch.setattr(sys, "pycache_prefix", None)
+    monkeypatch.delenv("PYTHONPYCACHEPREFIX", raising=False)
     unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
     command = [env[1], "-c", "import core; print(core.a10)"]
     for step, value in (("apply", b"2\n"), ("revert", b"0\n")):
