@@ -10,7 +10,7 @@ from kvpatch.errors import Exit, KvpatchError
 from rig import bootstrap
 from rig.paths import ROOT
 
-PARTS = ("hits", "cost", "lookup", "ttft")
+PARTS = ("hits", "pool", "cost", "lookup", "ttft")
 
 
 def _count(text: str) -> int:
@@ -63,6 +63,12 @@ def parser() -> argparse.ArgumentParser:
     )
     pools.add_argument(
         "--blocks", type=_sizes, metavar="N,N", help="these pool sizes, in blocks"
+    )
+    add(
+        "--full-pool",
+        action="store_true",
+        help="in `hits` and `cost`, start from a pool full of unrelated prompts, "
+        "as in a server that has run for a while",
     )
     add(
         "--repeats",
@@ -136,9 +142,11 @@ def main() -> int:
         options.error("--workload trace needs --trace FILE")
     if args.trace and args.workload and "trace" not in args.workload:
         args.workload.append("trace")
-    args.part = args.part or PARTS
+    args.part = args.part or (("hits",) if args.workload == ["trace"] else PARTS)
     if "hits" not in args.part and (args.trace or args.check):
         options.error("--trace and --check need the part `hits`")
+    if args.workload == ["trace"] and {"pool", "cost"} & set(args.part):
+        options.error("the parts `pool` and `cost` need a synthetic --workload")
     if args.tree and not (args.tree / "vllm" / "__init__.py").is_file():
         options.error(f"--tree {args.tree} is no vLLM source tree")
     try:

@@ -54,7 +54,11 @@ def batches_of(name: str) -> list[list[Call]]:
 
 
 def measure(
-    sides: Sides, layouts: dict[str, Layout], names: Sequence[str], repeats: int
+    sides: Sides,
+    layouts: dict[str, Layout],
+    names: Sequence[str],
+    repeats: int,
+    full_pool: bool,
 ) -> Iterator[Row]:
     for workload in names:
         batches = batches_of(workload)
@@ -65,7 +69,7 @@ def measure(
             smallest = hits.smallest_pool(sides, layout)
             blocks = hits.roomy_pool(first_wave, layout, smallest)
             variants = _variants(sides, replace(layout, num_blocks=blocks))
-            costs = _costs(variants, batches, repeats)
+            costs = _costs(variants, batches, repeats, full_pool)
             yield Row(workload, name, blocks, len(calls), costs)
 
 
@@ -82,13 +86,18 @@ def _variants(sides: Sides, layout: Layout) -> dict[str, tuple[Side, Layout]]:
 
 
 def _costs(
-    variants: dict[str, tuple[Side, Layout]], batches: list[list[Call]], repeats: int
+    variants: dict[str, tuple[Side, Layout]],
+    batches: list[list[Call]],
+    repeats: int,
+    full_pool: bool,
 ) -> dict[str, Cost]:
-    runs = [laps(variants, batches) for _ in range(repeats)]
+    runs = [laps(variants, batches, full_pool) for _ in range(repeats)]
     sizes = {
         name: (
-            side.submit("meters.peak_bytes", layout, batches),
-            side.submit("meters.metadata", replace(layout, kv_events=True), batches),
+            side.submit("meters.peak_bytes", layout, batches, full_pool),
+            side.submit(
+                "meters.metadata", replace(layout, kv_events=True), batches, full_pool
+            ),
         )
         for name, (side, layout) in variants.items()
     }
@@ -104,11 +113,11 @@ def _costs(
 
 
 def laps(
-    variants: dict[str, tuple[Side, Layout]], batches: list[list[Call]]
+    variants: dict[str, tuple[Side, Layout]], batches: list[list[Call]], full_pool: bool
 ) -> dict[str, dict[str, list[int]]]:
     """The variants take turns at each batch, so that they see the same machine."""
     for name, (side, layout) in variants.items():
-        side.call("meters.start_timing", name, layout)
+        side.call("meters.start_timing", name, layout, full_pool)
     for batch in batches:
         for name, (side, _) in variants.items():
             side.call("meters.time_batch", name, batch)

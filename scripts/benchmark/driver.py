@@ -16,6 +16,8 @@ from rig.layout import Layout
 
 Hasher = Callable[[Any], list[bytes]]
 _MOST_IDLE_STEPS = 100
+# No workload has tokens this high.
+_FILLER = 1 << 30
 
 
 def tokens_of(call: Call) -> Any:
@@ -24,7 +26,7 @@ def tokens_of(call: Call) -> Any:
 
 
 class Driver:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, full_pool: bool = False) -> None:
         self.layout = layout
         self.scheduler = scheduling.make_scheduler(layout)
         self.hasher = scheduling.block_hasher(self.scheduler)
@@ -32,6 +34,23 @@ class Driver:
         self._reply_tokens: dict[str, int] = {}
         self._in_flight: deque[tuple[Any, Any]] = deque()
         self._idle_steps = 0
+        if full_pool:
+            self._fill_pool()
+
+    def _fill_pool(self) -> None:
+        """Serve one-off prompts until every block has been cached once."""
+        layout = self.layout
+        length = layout.max_model_len - layout.spec_tokens - 2
+        pages = sum(
+            min(length, group.window or length) // layout.span(group)
+            for group in layout.groups
+            if group.kind != "mamba"
+        )
+        for index in range(layout.num_blocks // max(pages, 1) + 1):
+            call = Call(((_FILLER + index, length),), (0, 1))
+            self.add(call, tokens_of(call), self.hasher)
+            self.drain()
+        self.hits.clear()
 
     def add(self, call: Call, prompt: Any, hasher: Hasher) -> Any:
         name = str(len(self._reply_tokens))
@@ -90,14 +109,16 @@ def smallest_pool(layout: Layout) -> int:
     return scheduling.min_blocks(layout)
 
 
-def replay(workload: Workload, layouts: Sequence[Layout]) -> list[list[int]]:
+def replay(
+    workload: Workload, layouts: Sequence[Layout], full_pool: bool = False
+) -> list[list[int]]:
     """Send the calls one at a time, and return their hits for each layout."""
     prompts = [np.array(call.prompt, np.int32).T for call in workload.calls]
     # Hashing would be most of the run, so no prefix is hashed twice.
     known: dict[tuple[int, int], dict[int, list[bytes]]] = {}
     results = []
     for layout in layouts:
-        driver = Driver(layout)
+        driver = Driver(layout, full_pool)
         unit = driver.scheduler.hash_block_size
         hashes = known.setdefault((unit, layout.lookahead), {})
         for index, call in enumerate(workload.calls):

@@ -13,12 +13,17 @@ Sweeps = Sequence[Sequence[Row]]
 
 
 def tables(sweeps: Sweeps, every_pool: bool) -> list[Table]:
-    traces = [rows[-1] for rows in sweeps if rows[0].workload == "trace"]
-    found = [_every_pool(sweeps) if every_pool else _largest_pool(sweeps)]
+    traces = [row for rows in sweeps for row in rows if row.workload == "trace"]
+    synthetic = [rows for rows in sweeps if rows[0].workload != "trace"]
+    found = []
+    if every_pool:
+        found.append(_every_pool(sweeps))
+    elif synthetic:
+        found.append(_largest_pool(synthetic))
+    if any(len(rows) > 1 for rows in synthetic):
+        found.append(_losses(synthetic))
     if traces:
         found.append(_prefill(traces))
-    if any(len(rows) > 1 for rows in sweeps):
-        found.append(_losses(sweeps))
     return found
 
 
@@ -52,10 +57,14 @@ def _prefill(rows: Sequence[Row]) -> Table:
     return Table(
         "trace",
         f"Prefill of the trace's {rows[0].requests:,} warm requests as a multiple of "
-        "the least possible, in the largest pool:",
-        ("layout", *VARIANTS),
+        "the least possible:",
+        ("layout", "blocks", *VARIANTS),
         [
-            (row.layout, *(f"{row.prefill_ratio(v):.2f}" for v in VARIANTS))
+            (
+                row.layout,
+                f"{row.blocks:,}",
+                *(f"{row.prefill_ratio(v):.2f}" for v in VARIANTS),
+            )
             for row in rows
         ],
         labels=1,

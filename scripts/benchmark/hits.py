@@ -82,6 +82,7 @@ class Sweep:
     layout: Layout
     pools: int | Sequence[int]
     """How many pool sizes, or the sizes."""
+    full_pool: bool = False
 
 
 def measure(
@@ -94,7 +95,7 @@ def measure(
         {
             side: _start(
                 side,
-                sweep.workload,
+                sweep,
                 [layout for owner, layout in plan.values() if owner is side],
                 cache if side is sides.stock else None,
             )
@@ -131,13 +132,14 @@ def _plan(sides: Sides, sweep: Sweep) -> dict[tuple[int, str], tuple[Side, Layou
 
 
 def _start(
-    side: Side, workload: Workload, layouts: list[Layout], cache: Path | None
+    side: Side, sweep: Sweep, layouts: list[Layout], cache: Path | None
 ) -> Callable[[], dict[Layout, list[int]]]:
     """Queue the replays, and return a function that waits for their hits."""
-    paths = {x: cache / _key(workload, x) for x in layouts} if cache else {}
+    paths = {x: cache / _key(sweep, x) for x in layouts} if cache else {}
     hits = {x: json.loads(p.read_text()) for x, p in paths.items() if p.exists()}
     missing = [layout for layout in dict.fromkeys(layouts) if layout not in hits]
-    future = side.submit("driver.replay", workload, missing) if missing else None
+    arguments = sweep.workload, missing, sweep.full_pool
+    future = side.submit("driver.replay", *arguments) if missing else None
 
     def wait() -> dict[Layout, list[int]]:
         for layout, found in zip(
@@ -152,8 +154,9 @@ def _start(
     return wait
 
 
-def _key(workload: Workload, layout: Layout) -> str:
-    digest = hashlib.sha256(f"{workload.digest} {layout}".encode())
+def _key(sweep: Sweep, layout: Layout) -> str:
+    inputs = f"{sweep.workload.digest} {sweep.full_pool} {layout}"
+    digest = hashlib.sha256(inputs.encode())
     for code in ("benchmark/driver", "rig/adapter/requests", "rig/adapter/scheduling"):
         digest.update((SCRIPTS / f"{code}.py").read_bytes())
     return f"{digest.hexdigest()[:32]}.json"

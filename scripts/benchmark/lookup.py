@@ -20,6 +20,8 @@ class Row:
     prompt_tokens: int
     hit_tokens: int
     seconds: float
+    calls: int
+    """Function calls: unlike the time, they don't depend on the CPU's caches."""
 
 
 def probes(length: int) -> dict[str, Call]:
@@ -47,29 +49,35 @@ def measure(
                 side, settings = variants[variant]
                 found = side.call("meters.lookups", settings, calls["resend"], calls)
                 rows += [
-                    Row(name, case, variant, length, hit, nanoseconds / 1e9)
-                    for case, (hit, nanoseconds) in found.items()
+                    Row(name, case, variant, length, hit, nanoseconds / 1e9, count)
+                    for case, (hit, nanoseconds, count) in found.items()
                 ]
         yield rows
 
 
 def table(rows: Sequence[Row]) -> Table:
     short, long = min(r.prompt_tokens for r in rows), max(r.prompt_tokens for r in rows)
-    seconds = {(r.layout, r.case, r.variant, r.prompt_tokens): r.seconds for r in rows}
-    cases = list(dict.fromkeys(row.case for row in rows))
+    found = {(r.layout, r.case, r.variant, r.prompt_tokens): r for r in rows}
 
-    def cell(*key: str) -> str:
-        first, second = (seconds[key[0], key[1], key[2], n] for n in (short, long))
-        return f"{second * 1e3:.2f} (x{second / first:.1f})"
+    def cells(layout: str, case: str) -> Iterator[str]:
+        pairs = [
+            (found[layout, case, variant, short], found[layout, case, variant, long])
+            for variant in (STOCK, PATCHED)
+        ]
+        yield from (f"{last.seconds * 1e3:.2f}" for _, last in pairs)
+        yield from (f"{last.seconds / first.seconds:.1f}" for first, last in pairs)
+        first, last = pairs[1]
+        yield f"{last.calls / first.calls:.1f}"
 
-    columns = [(case, variant) for case in cases for variant in (STOCK, PATCHED)]
     return Table(
         "lookup",
-        f"Milliseconds to look up {long:,} tokens, and the growth from {short:,}:",
-        ("layout", *(", ".join(column) for column in columns)),
+        f"Milliseconds to look up {long:,} tokens, and growth from {short:,}:",
+        (
+            *("layout", "prompt", "stock, ms", "patched, ms"),
+            *("stock's time", "patched's time", "patched's calls"),
+        ),
         [
-            (layout, *(cell(layout, *column) for column in columns))
-            for layout in dict.fromkeys(row.layout for row in rows)
+            (layout, case, *cells(layout, case))
+            for layout, case in dict.fromkeys((r.layout, r.case) for r in rows)
         ],
-        labels=1,
     )

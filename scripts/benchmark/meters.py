@@ -3,6 +3,7 @@
 Importing this imports vLLM, so only a `Side`'s process does.
 """
 
+import cProfile
 import gc
 import time
 import tracemalloc
@@ -63,9 +64,9 @@ def _send(driver: Driver, batch: Sequence[Call], hasher: Hasher) -> None:
         driver.drain()
 
 
-def start_timing(variant: str, layout: Layout) -> None:
+def start_timing(variant: str, layout: Layout, full_pool: bool) -> None:
     """Build a new scheduler for `time_batch`."""
-    driver, watch = Driver(layout), _Stopwatch()
+    driver, watch = Driver(layout, full_pool), _Stopwatch()
     scheduler = driver.scheduler
     for name in ("add_request", "schedule", "update_from_output"):
         setattr(scheduler, name, watch.wrap("scheduling", getattr(scheduler, name)))
@@ -92,12 +93,12 @@ def stop_timing(variant: str) -> dict[str, list[int]]:
     return _timed.pop(variant)[2].laps
 
 
-def peak_bytes(layout: Layout, batches: Batches) -> int:
+def peak_bytes(layout: Layout, batches: Batches, full_pool: bool) -> int:
     """The most that the scheduler, its pool and its requests hold at once."""
     Driver(layout)  # What is built only once is not the scheduler's.
     tracemalloc.start()
     try:
-        driver = Driver(layout)
+        driver = Driver(layout, full_pool)
         for batch in batches:
             _send(driver, batch, driver.hasher)
         return tracemalloc.get_traced_memory()[1]
@@ -105,9 +106,9 @@ def peak_bytes(layout: Layout, batches: Batches) -> int:
         tracemalloc.stop()
 
 
-def metadata(layout: Layout, batches: Batches) -> tuple[int, int, int]:
+def metadata(layout: Layout, batches: Batches, full_pool: bool) -> tuple[int, int, int]:
     """The pool's most keys, and the KV events and their bytes on the wire."""
-    driver = Driver(layout)
+    driver = Driver(layout, full_pool)
     events = requests.record_events(driver.scheduler)
     keys = 0
     for batch in batches:
@@ -118,8 +119,8 @@ def metadata(layout: Layout, batches: Batches) -> tuple[int, int, int]:
 
 def lookups(
     layout: Layout, earlier: Call, probes: dict[str, Call]
-) -> dict[str, tuple[int, int]]:
-    """Each probe's hit after `earlier`, and its least lookup time in nanoseconds."""
+) -> dict[str, tuple[int, int, int]]:
+    """Each probe's hit after `earlier`, its least time in ns, and its calls."""
     driver = Driver(layout)
     driver.add(earlier, tokens_of(earlier), driver.hasher)
     driver.drain()
@@ -131,5 +132,8 @@ def lookups(
         lookup = watch.wrap("scheduling", requests.lookup)
         with _frozen_heap():
             hits = [lookup(driver.scheduler, request) for _ in range(_LOOKUPS)]
-        found[name] = hits[0], min(watch.laps["scheduling"])
+        with cProfile.Profile() as profile:
+            requests.lookup(driver.scheduler, request)
+        calls = sum(entry.callcount for entry in profile.getstats())
+        found[name] = hits[0], min(watch.laps["scheduling"]), calls
     return found

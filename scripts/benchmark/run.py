@@ -3,7 +3,7 @@
 import argparse
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from benchmark import (
     layouts,
     lookup,
     plot,
+    pool,
     report,
     traces,
     ttft,
@@ -45,12 +46,14 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput(f"--out {args.out}", error.strerror) from None
 
     results: dict[str, Any] = {"vllm": pin.version, "machine": report.machine()}
-    results["layouts"] = chosen
+    results |= {"full_pool": args.full_pool, "layouts": chosen}
     tables: list[report.Table] = []
     print(f"vLLM {pin.version} on {results['machine']}")
 
     def record(part: str, rows: Sequence[Any], new: Sequence[report.Table]) -> None:
         results[part] = rows
+        if args.full_pool and part in ("hits", "cost"):
+            new = [_of_full_pool(table) for table in new]
         tables.extend(new)
         for table in new:
             print(f"\n{table.markdown()}", flush=True)
@@ -66,9 +69,14 @@ def run(args: argparse.Namespace) -> int:
             rows = [row for sweep in found for row in sweep]
             record("hits", rows, hit_tables.tables(found, args.every_pool))
             plot.draw(found, f"vLLM {pin.version}", args.out / PLOT)
+        if "pool" in args.part:
+            traffic = [workloads.synthetic(name) for name in _synthetic(args)]
+            sizes = pool.measure(sides, chosen, traffic)
+            needed = list(_counted(sizes, len(traffic) * len(chosen)))
+            record("pool", needed, [pool.table(needed)])
         if "cost" in args.part:
-            names = [n for n in args.workload or cost.WORKLOADS if n != "trace"]
-            costs = cost.measure(sides, chosen, names, args.repeats)
+            names = _synthetic(args, cost.WORKLOADS)
+            costs = cost.measure(sides, chosen, names, args.repeats, args.full_pool)
             spent = list(_counted(costs, len(names) * len(chosen)))
             record("cost", spent, cost.tables(spent))
         if "lookup" in args.part:
@@ -86,12 +94,22 @@ def run(args: argparse.Namespace) -> int:
     return int(args.check and any(row.below_stock for row in results["hits"]))
 
 
+def _of_full_pool(table: report.Table) -> report.Table:
+    caption = f"{table.caption.removesuffix(':')} (the pool starts full):"
+    return replace(table, name=f"{table.name}-full", caption=caption)
+
+
+def _synthetic(
+    args: argparse.Namespace, default: Iterable[str] = workloads.SYNTHETIC
+) -> list[str]:
+    return [name for name in dict.fromkeys(args.workload or default) if name != "trace"]
+
+
 def _sweeps(args: argparse.Namespace, chosen: dict[str, Layout]) -> list[hits.Sweep]:
     pools = args.blocks or args.pools
-    names = dict.fromkeys(args.workload or workloads.SYNTHETIC)
     sweeps = [
-        hits.Sweep(workload, name, layout, pools)
-        for workload in (workloads.synthetic(n) for n in names if n != "trace")
+        hits.Sweep(workload, name, layout, pools, args.full_pool)
+        for workload in map(workloads.synthetic, _synthetic(args))
         for name, layout in chosen.items()
     ]
     if args.trace:
@@ -107,7 +125,7 @@ def _sweeps(args: argparse.Namespace, chosen: dict[str, Layout]) -> list[hits.Sw
             f"{trace.sessions:,} lines; a follow-up replaces {trace.tail} tokens"
         )
         sweeps += [
-            hits.Sweep(trace.workload, name, chosen[name], pools)
+            hits.Sweep(trace.workload, name, chosen[name], pools, args.full_pool)
             for name in (chosen if args.layout else layouts.FOR_TRACES)
         ]
     return sweeps
@@ -147,5 +165,6 @@ def _update_docs(
     page = DOCS / "benchmark.md"
     text = report.with_tables(page.read_text(), pin.version, tables)
     replace_file(page, text.encode())
-    if "hits" in args.part and pin == get_pin():
+    swept = any(table.name == "losses" for table in tables)
+    if swept and pin == get_pin():
         shutil.copyfile(args.out / PLOT, DOCS / PLOT)
