@@ -9,7 +9,9 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
-from rig import environment, overlay
+from kvpatch.pins import all_pins
+from kvpatch.series import read_series
+from rig import environment, overlay, trees
 from rig.paths import ROOT
 
 
@@ -35,6 +37,19 @@ def pytest_runtest_protocol(item):
         return (yield)
     with mock.patch.dict(os.environ, USERS_ENVIRONMENT, clear=True):
         return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """A test marked `patch(NAME)` belongs to the pins whose series has that patch."""
+    marks = {item: mark for item in items if (mark := item.get_closest_marker("patch"))}
+    if not marks:
+        return
+    series = {pin: {patch.name for patch in read_series(pin)} for pin in all_pins()}
+    names = {mark.args[0] for mark in marks.values()}
+    if unknown := names.difference(*series.values()):
+        raise pytest.UsageError(f"no series has the patch {min(unknown)}")
+    ours = series[trees.pin_of(TREE)]
+    items[:] = [i for i in items if i not in marks or marks[i].args[0] in ours]
 
 
 def pytest_report_header():

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from shadow_engine import ShadowEngine, text
+from vllm.v1.core.kv_cache_utils import get_group_id
 
 from rig.adapter import scheduling
 from rig.layout import Group, Layout, hybrid
@@ -94,6 +95,31 @@ def test_a_fork_keeps_the_block_aligned_hit():
     assert engine.hit(text(900) + text(100, seed=1)) >= 768
 
 
+@pytest.mark.parametrize("lookahead", [0, 1])
+@pytest.mark.parametrize("others", [hybrid(32)[:1], hybrid(32)[:2]])
+def test_a_lost_partial_page_falls_back_to_the_block_aligned_hit(others, lookahead):
+    """Whichever group loses its last page, the hit is that without a unit."""
+    window = Group("swa", 32, 40, draft=bool(lookahead))
+    layout = Layout((*others, window), 4, spec_tokens=lookahead, lookahead=lookahead)
+    coarse = ShadowEngine(replace(layout, unit=None))
+    coarse.hit(text(158))
+    floor = coarse.hit(text(158))
+    assert floor
+    for index, group in enumerate(layout.groups):
+        engine = ShadowEngine(layout)
+        engine.hit(text(158))
+        partial = {
+            block.block_id
+            for block in engine.pool.blocks
+            if block.block_hash
+            and get_group_id(block.block_hash) == index
+            and block.block_hash_num_tokens % group.page
+        }
+        assert partial
+        engine.pool.evict_blocks(partial)
+        assert engine.hit(text(158)) >= floor, group
+
+
 def test_a_system_prompt_is_kept_on_mambas_grid():
     groups = Group("full", 2304), Group("mamba", 2304), Group("swa", 1152, 2048)
     engine = ShadowEngine(Layout(groups, 128))
@@ -138,4 +164,5 @@ def test_a_request_that_fits_cold_also_runs_warm(name):
     layout = replace(LAYOUTS[name], max_model_len=124, max_batched_tokens=128)
     engine = ShadowEngine(replace(layout, num_blocks=scheduling.min_blocks(layout)))
     assert engine.hit(text(119)) == 0
-    assert engine.hit(text(119)) >= 96
+    # With no room for the copy the hit is whole pages, of which EAGLE may drop one.
+    assert engine.hit(text(119)) >= (64 if scheduling.dropped_tokens(layout) else 96)

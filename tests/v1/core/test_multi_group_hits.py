@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 from shadow_engine import ShadowEngine, text
 
+from rig.adapter import scheduling
 from rig.layout import Group, Layout
 
 UNIT = 2
@@ -14,7 +15,7 @@ LENGTH = 75
 
 
 def keys_by_page(engine, index, hashes):
-    """Page -> the positions on the prompt at which group `index` has a key."""
+    """Page -> the positions on the text at which group `index` has a key."""
     span = engine.layout.span(engine.layout.groups[index])
     keys = {}
     for position in range(UNIT, len(hashes) * UNIT + 1, UNIT):
@@ -36,7 +37,12 @@ def can_resume(group, keys, position):
 def oracle(engine, request):
     """The longest position at which every group has what it would read."""
     groups = engine.layout.groups
-    keys = [keys_by_page(engine, i, request.block_hashes) for i in range(len(groups))]
+    hashes = request.block_hashes
+    if not engine.layout.has_mamba:  # Then a page keyed past its end serves it too.
+        hashes = scheduling.make_request(
+            "", text(LENGTH), 1, engine.hasher
+        ).block_hashes
+    keys = [keys_by_page(engine, i, hashes) for i in range(len(groups))]
     return max(
         position
         for position in range(0, request.num_tokens, UNIT)

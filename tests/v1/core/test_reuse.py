@@ -5,18 +5,22 @@ from dataclasses import replace
 import pytest
 from shadow_engine import ShadowEngine, text
 
+from rig.adapter import scheduling
 from rig.layout import Group, Layout, hybrid
 
 GEMMA3 = Group("full", 128), Group("swa", 128, 1024)
 GEMMA4 = Group("full", 32), Group("swa", 16, 1024)
 ODD_WINDOW = Group("full", 128), Group("swa", 128, 200)
+DEFAULT_RETENTION = None if scheduling.EAGLE_DROP else 0
 
 
 def flush_spare_pages(engine):
     """What a tight pool does between two turns: only the LRU tier survives."""
-    engine.pool.evict_blocks({b.block_id for b in engine.pool.blocks if b.is_spare})
+    spare = {b.block_id for b in engine.pool.blocks if getattr(b, "is_spare", False)}
+    engine.pool.evict_blocks(spare)
 
 
+@pytest.mark.patch("reuse-reply")
 @pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("unit", [None, 16])
 @pytest.mark.parametrize("groups", [GEMMA3, GEMMA4, ODD_WINDOW])
@@ -31,6 +35,7 @@ def test_next_turn_reuses_the_reply_in_a_tight_pool(groups, unit, async_scheduli
         chat = longer
 
 
+@pytest.mark.patch("reuse-reply")
 @pytest.mark.parametrize("drafter", ["swa", "dflash"])
 def test_mamba_chat_resumes_at_the_replys_last_page_or_the_prompts_end(drafter):
     engine = ShadowEngine(Layout(hybrid(128, drafter, 200), 16, spec_tokens=2))
@@ -52,18 +57,21 @@ def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix(groups, replac
     flush_spare_pages(engine)
     shared = 4100 - replaced
     hit = engine.hit(text(shared) + text(replaced, seed=1))
-    assert hit == shared - shared % layout.scheduler_block
+    page = layout.scheduler_block
+    dropped = page if scheduling.EAGLE_DROP and engine.layout.lookahead else 0
+    assert hit == shared - shared % page - dropped
 
 
 @pytest.mark.parametrize("unit", [None, 16])
 def test_a_system_prompt_hits_from_the_second_request(unit):
-    engine = ShadowEngine(Layout(GEMMA3, unit))
+    engine = ShadowEngine(Layout(GEMMA3, unit, retention=DEFAULT_RETENTION))
     hits = [engine.hit(text(3000) + text(2000, seed=i)) for i in range(1, 12)]
     assert hits == [0] + [3000 - 3000 % (unit or 128)] * 10
 
 
 def test_a_mamba_state_at_a_chunk_end_serves_a_fork():
-    engine = ShadowEngine(Layout(hybrid(128, window=200), max_batched_tokens=512))
+    layout = Layout(hybrid(128, window=200), retention=DEFAULT_RETENTION)
+    engine = ShadowEngine(replace(layout, max_batched_tokens=512))
     engine.hit(text(3000))
     assert engine.hit(text(1100) + text(100, seed=1)) == 1024
 

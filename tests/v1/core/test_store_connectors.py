@@ -116,15 +116,29 @@ class OffloadEngine(ShadowEngine):
         self.pool.evict_blocks({b.block_id for b in self.pool.blocks if b.block_hash})
 
 
+def loadable(layout, tokens):
+    """0.28.0's simple offload stores and loads whole scheduler blocks only."""
+    grain = layout.scheduler_block if scheduling.EAGLE_DROP else UNIT
+    return tokens - tokens % grain
+
+
+def offloaded_hit(layout, length, extra):
+    engine = OffloadEngine(layout)
+    engine.hit(text(length), max_tokens=3)
+    engine.forget_gpu_cache()
+    return engine.hit(text(length) + text(extra, seed=1))
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_offloaded_prompt_hits_within_one_unit(name):
+def test_offloaded_prompt_hits_at_its_last_boundary(name):
+    layout = Layout(LAYOUTS[name], UNIT, num_blocks=200)
     for length in (63, 64, 65, 99, 100, 101):
         for extra in (0, 30):
-            engine = OffloadEngine(Layout(LAYOUTS[name], UNIT, num_blocks=200))
-            engine.hit(text(length), max_tokens=3)
-            engine.forget_gpu_cache()
-            hit = engine.hit(text(length) + text(extra, seed=1))
-            assert length - UNIT <= hit <= length, (length, extra)
+            least = loadable(layout, length - 1)
+            if scheduling.EAGLE_DROP and layout.has_mamba:
+                # There a Mamba state exists at some of those boundaries only.
+                least = offloaded_hit(replace(layout, unit=None), length, extra)
+            assert least <= offloaded_hit(layout, length, extra) <= length
 
 
 @pytest.mark.parametrize("name", WINDOWS)
@@ -132,10 +146,10 @@ def test_offload_extends_a_local_hit_that_ends_inside_a_page(name):
     engine = OffloadEngine(Layout(WINDOWS[name], UNIT, num_blocks=200))
     engine.hit(text(70))
     local = {block.block_id for block in engine.pool.blocks if block.block_hash}
-    engine.hit(text(110))
+    engine.hit(text(110), max_tokens=3)
     cached = {block.block_id for block in engine.pool.blocks if block.block_hash}
     engine.pool.evict_blocks(cached - local)
-    assert engine.hit(text(110)) == 108
+    assert engine.hit(text(110)) == loadable(engine.layout, 109)
     assert engine.num_loads
 
 
@@ -144,9 +158,9 @@ def test_offload_stores_no_page_that_is_still_being_filled():
     groups = Group("full", 32), Group("swa", 4, 4)
     engine = OffloadEngine(Layout(groups, UNIT, num_blocks=200, max_batched_tokens=32))
     _, chat = engine.chat(text(63), 6)
-    engine.hit(chat)
+    engine.hit(chat, max_tokens=3)
     engine.forget_gpu_cache()
-    assert engine.hit(chat) == 68
+    assert engine.hit(chat) == loadable(engine.layout, 68)
 
 
 def run_offload_traffic(rng, layout, connector):

@@ -16,21 +16,14 @@ PIN = trees.pin_of(Path(os.environ[overlay.TREE_VARIABLE])).version
 NOWHERE = "nowhere"
 PROMPT_END = "at the end of the earlier prompt"
 SHARED_END = "at the end of all that is shared"
+LAST_PAGE = "at the end of the last whole page that is shared"
 
-# Scenario -> pin -> the promise for (attention-only, Mamba) layouts.
+# Scenario -> the promise beside Mamba, without it, and without it on 0.28.0, which
+# keeps no reply's end, and under sparse retention no spare window.
 PROMISES = {
-    "next turn": {
-        "0.35.0": (PROMPT_END, PROMPT_END),
-        "0.28.0": (PROMPT_END, PROMPT_END),
-    },
-    "changed ending": {
-        "0.35.0": (NOWHERE, NOWHERE),
-        "0.28.0": (NOWHERE, NOWHERE),
-    },
-    "branch": {
-        "0.35.0": (NOWHERE, NOWHERE),
-        "0.28.0": (NOWHERE, NOWHERE),
-    },
+    "next turn": (PROMPT_END, SHARED_END, PROMPT_END),
+    "changed ending": (LAST_PAGE, SHARED_END, LAST_PAGE),
+    "branch": (NOWHERE, SHARED_END, NOWHERE),
 }
 
 
@@ -95,7 +88,13 @@ def promised(setup, near):
     """Return the hits that keep a scenario's promise and claim no more than is."""
 
     def promised(scenario, shared, prompt=None):
-        promise = PROMISES[scenario][PIN][setup.has_mamba]
+        beside_mamba, promise, lesser = PROMISES[scenario]
+        if setup.has_mamba:
+            promise = beside_mamba
+        elif PIN == "0.28.0" and (scenario == "next turn" or setup.options is UNUSUAL):
+            promise = lesser
+        if promise == LAST_PAGE:
+            return range(shared - shared % math.lcm(*setup.pages), shared + 1)
         end = {NOWHERE: 1, PROMPT_END: prompt, SHARED_END: shared}[promise]
         return near(end, up_to=shared)
 
