@@ -10,6 +10,7 @@ from benchmark import cost, driver, hit_tables, hits, layouts, lookup, pool
 from benchmark.inputs import BadInput
 from benchmark.sides import Sides
 from benchmark.traffic import Call, Workload
+from rig import overlay
 
 _, LAYOUT = layouts.load("full page=64; swa page=64 window=128; unit=16")
 # Three prompts of ten pages and 40 tokens, each sent twice in turn.
@@ -29,6 +30,11 @@ class InProcess:
 
 
 SIDES = Sides(InProcess(), InProcess())
+
+
+@pytest.fixture(autouse=True)
+def chosen_tree(monkeypatch, tree):
+    monkeypatch.setenv(overlay.TREE_VARIABLE, str(tree))
 
 
 def sweep(pools, cache=None):
