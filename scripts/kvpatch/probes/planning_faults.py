@@ -18,7 +18,7 @@ from kvpatch.probes.layers import (
 )
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 
-_DEEPSEEK = {
+_DEEPSEEK: dict[str, Any] = {
     "head_size": 512,
     "alignment": 576,
     "state_content_bytes": 584,
