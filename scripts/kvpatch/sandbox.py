@@ -56,7 +56,7 @@ class Sandbox:
         self.series = series
         self._in_index: str | None = None
         self._has_ancestors = False
-        self._tried: dict[tuple[str | bytes, ...], Attempt] = {}
+        self._tried: dict[tuple[str, bytes, tuple[str, ...]], Attempt] = {}
         self._paths = {patch.name: self._touched_by(patch) for patch in series}
 
     def _touched_by(self, patch: Patch) -> list[str]:
@@ -110,7 +110,7 @@ class Sandbox:
 
     def _apply(self, tree: str, patch: Patch, flags: list[str]) -> Attempt:
         """Remember each answer, since every survey of a tree starts the same way."""
-        key = (tree, patch.data, *flags)
+        key = (tree, patch.data, tuple(flags))
         if key not in self._tried:
             self._tried[key] = self._run_apply(tree, patch, flags)
         return self._tried[key]

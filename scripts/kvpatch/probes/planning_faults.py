@@ -52,7 +52,7 @@ def _lost_layers(layers: dict[str, Any]) -> Seen:
 @probe(Kind.FAULT, "spec-merge-fields")
 def merge_drops_quant_mode() -> Seen:
     """Merging sliding-window MLA layers drops kv_quant_mode."""
-    fields = _DEEPSEEK | fp8() | {"cache_dtype_str": "fp8_ds_mla"}
+    fields: dict[str, Any] = _DEEPSEEK | fp8() | {"cache_dtype_str": "fp8_ds_mla"}
     return _changed_fields(sliding(64, 128, mla=True, **fields))
 
 
