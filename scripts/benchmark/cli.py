@@ -73,7 +73,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--repeats",
         type=_positive,
-        default=6,
+        default=3,
         metavar="N",
         help="repeats of each timing (default: %(default)s)",
     )

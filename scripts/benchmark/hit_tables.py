@@ -75,11 +75,15 @@ def _losses(sweeps: Sweeps) -> Table:
     """One row for each sweep in which a patched variant ever hits less than stock."""
     losing = [rows for rows in sweeps if any(row.below_stock for row in rows)]
     pools = [row for rows in sweeps for row in rows]
+    count = sum(row.below_stock for row in pools)
+    caption = f"Patched hits less than stock in {count} of {len(pools)} pools."
+    if losing:
+        caption += (
+            " The worst loss of each sweep, as a share of the limit, and its pool:"
+        )
     return Table(
         "losses",
-        f"Patched hits less than stock in {sum(row.below_stock for row in pools)} of "
-        f"{len(pools)} pools. The worst pool of each such sweep, and what it loses as "
-        "a share of the limit:",
+        caption,
         ("workload", "layout", NO_UNIT, PATCHED),
         [
             (

@@ -28,6 +28,7 @@ class Row:
     prompt_tokens: int
     limit_tokens: int
     hit_tokens: dict[str, int]
+    stock_has_unit: bool = False
 
     def excess(self, variant: str) -> float:
         """Tokens recomputed beyond the limit, per request."""
@@ -40,6 +41,8 @@ class Row:
 
     def loss(self, variant: str) -> float:
         """How much less than stock `variant` hits, as a share of the limit."""
+        if variant == NO_UNIT and self.stock_has_unit:
+            return 0  # That would measure the unit, and not the patches.
         lost = self.hit_tokens[STOCK] - self.hit_tokens[variant]
         return lost / max(self.limit_tokens, 1)
 
@@ -108,7 +111,8 @@ def measure(
         pools: dict[int, dict[str, list[int]]] = {}
         for (blocks, variant), (side, layout) in plan.items():
             pools.setdefault(blocks, {})[variant] = results[side][layout]
-        yield [_row(sweep, blocks, hits) for blocks, hits in pools.items()]
+        has_unit = bool(plan[min(pools), STOCK][1].unit)
+        yield [_row(sweep, blocks, hits, has_unit) for blocks, hits in pools.items()]
 
 
 def _plan(sides: Sides, sweep: Sweep) -> dict[tuple[int, str], tuple[Side, Layout]]:
@@ -162,7 +166,9 @@ def _key(sweep: Sweep, layout: Layout) -> str:
     return f"{digest.hexdigest()[:32]}.json"
 
 
-def _row(sweep: Sweep, blocks: int, hits: dict[str, list[int]]) -> Row:
+def _row(
+    sweep: Sweep, blocks: int, hits: dict[str, list[int]], stock_has_unit: bool
+) -> Row:
     workload = sweep.workload
     for variant, found in hits.items():
         for index, (hit, limit) in enumerate(zip(found, workload.limits, strict=True)):
@@ -180,4 +186,5 @@ def _row(sweep: Sweep, blocks: int, hits: dict[str, list[int]]) -> Row:
         sum(call.length for call in warm),
         sum(workload.limits),
         {variant: sum(found) for variant, found in hits.items()},
+        stock_has_unit,
     )

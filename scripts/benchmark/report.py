@@ -23,6 +23,8 @@ class Table:
 
     def markdown(self) -> str:
         """Padded, so that it reads in a terminal too."""
+        if not self.rows:
+            return self.caption
         columns = []
         for index, cells in enumerate(zip(self.header, *self.rows, strict=True)):
             width = max(3, *map(len, cells))

@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _of_full_pool(table: report.Table) -> report.Table:
-    caption = f"{table.caption.removesuffix(':')} (the pool starts full):"
+    caption = f"The pool starts full. {table.caption}"
     return replace(table, name=f"{table.name}-full", caption=caption)
 
 
@@ -163,7 +163,8 @@ def _update_docs(
     args: argparse.Namespace, pin: Pin, tables: Sequence[report.Table]
 ) -> None:
     page = DOCS / "benchmark.md"
-    text = report.with_tables(page.read_text(), pin.version, tables)
+    machine = report.Table("machine", f"Measured on {report.machine()}.", (), ())
+    text = report.with_tables(page.read_text(), pin.version, [machine, *tables])
     replace_file(page, text.encode())
     swept = any(table.name == "losses" for table in tables)
     if swept and pin == get_pin():

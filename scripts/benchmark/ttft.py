@@ -1,10 +1,12 @@
 """Warm time to first token on the real CPU engine."""
 
+import itertools
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmark.report import Table
@@ -13,13 +15,14 @@ from rig import models
 from rig.engine import Engine, Reply
 
 UNIT = 16
+CONVERSATIONS = 4
 # The least and the most tokens.
 SYSTEM_PROMPT = (900, 1400)
 MESSAGE = (40, 120)
 REPLY = (40, 80)
 COLD = "first request"
 
-# Wide enough that a step's fixed cost is that of about ten tokens.
+# Wide enough that prefill, and not a step's fixed cost, takes most of the time.
 _WIDE = {"hidden_size": 512, "intermediate_size": 2048, "initializer_range": 0.02}
 MODELS: dict[str, tuple[int, dict[str, Any]]] = {
     "gemma3": (128, _WIDE),
@@ -30,7 +33,7 @@ MODELS: dict[str, tuple[int, dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Row:
-    """Means over the conversations."""
+    """Means over the conversations, each at its fastest repeat."""
 
     model: str
     request: str
@@ -38,15 +41,17 @@ class Row:
     seconds: dict[str, float]
 
 
-def conversation(engine: Engine, seed: int) -> Iterator[tuple[str, list[int], Reply]]:
-    """Yield each request's name, prompt and reply. Seeds share no prefix."""
+def conversation(
+    engine: Engine, seed: int, salt: str
+) -> Iterator[tuple[str, list[int], Reply]]:
+    """Yield each request's name, prompt and reply. Salts share no prefix."""
     rng = random.Random(seed)
 
     def text(lengths: tuple[int, int]) -> list[int]:
         return rng.choices(range(3, models.VOCABULARY), k=rng.randint(*lengths))
 
     def send(name: str, prompt: list[int], tokens: int = 1) -> Any:
-        return name, prompt, engine.generate([prompt], tokens, salt=str(seed))[0]
+        return name, prompt, engine.generate([prompt], tokens, salt=salt)[0]
 
     system = text(SYSTEM_PROMPT)
     first = system + text(MESSAGE)
@@ -84,18 +89,25 @@ def measure(
 def _rows(model: str, engines: dict[str, Engine], repeats: int) -> list[Row]:
     for engine in engines.values():
         engine.cold(range(3, 200), 2)  # The first steps are slow.
-    rows: dict[str, Row] = {}
-    for seed in range(repeats):
+    # Request -> variant -> conversation -> the least (seconds, tokens computed).
+    best: dict[str, dict[str, dict[int, tuple[float, int]]]] = {}
+    for repeat, seed in itertools.product(range(repeats), range(CONVERSATIONS)):
         # The engines take turns at each request, so they see the same machine.
-        talks = (conversation(engine, seed) for engine in engines.values())
+        talks = [conversation(e, seed, f"{repeat} {seed}") for e in engines.values()]
         for turn in zip(*talks, strict=True):
             for variant, (request, prompt, reply) in zip(engines, turn, strict=True):
-                zeros = (dict.fromkeys(engines, 0.0) for _ in range(2))
-                row = rows.setdefault(request, Row(model, request, *zeros))
-                computed = len(prompt) - reply.cached_tokens
-                row.computed_tokens[variant] += computed / repeats
-                row.seconds[variant] += reply.seconds / repeats
-    return list(rows.values())
+                times = best.setdefault(request, {}).setdefault(variant, {})
+                found = reply.seconds, len(prompt) - reply.cached_tokens
+                times[seed] = min(times.get(seed, found), found)
+    return [
+        Row(
+            model,
+            request,
+            {v: fmean(n for _, n in times.values()) for v, times in variants.items()},
+            {v: fmean(s for s, _ in times.values()) for v, times in variants.items()},
+        )
+        for request, variants in best.items()
+    ]
 
 
 def table(rows: Sequence[Row]) -> Table:

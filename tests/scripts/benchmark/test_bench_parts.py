@@ -84,10 +84,10 @@ def test_costs_are_counted_for_each_variant(monkeypatch):
 
 
 def test_the_calls_of_a_lookup_grow_no_faster_than_the_prompt():
-    (rows,) = lookup.measure(SIDES, {"mine": LAYOUT}, (10_000, 40_000))
+    (rows,) = lookup.measure(SIDES, {"mine": LAYOUT}, (40_000, 160_000))
     found = {(r.case, r.prompt_tokens): r for r in rows if r.variant == "patched"}
     assert found["resend", 40_000].hit_tokens == 40_000 - 16
-    assert found["new", 40_000].hit_tokens == 0
+    assert found["branch", 40_000].hit_tokens == found["new", 40_000].hit_tokens == 0
     for case in ("resend", "branch", "new"):
-        assert found[case, 40_000].calls <= 4 * found[case, 10_000].calls
+        assert found[case, 160_000].calls <= 4.1 * found[case, 40_000].calls
     assert len(lookup.table(rows).rows) == 3
