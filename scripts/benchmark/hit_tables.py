@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from benchmark.hits import Row
-from benchmark.report import Table
+from benchmark.report import Table, grid
 from benchmark.sides import DENSE, NO_UNIT, PATCHED, STOCK
 
 VARIANTS = (STOCK, DENSE, NO_UNIT, PATCHED)
@@ -72,32 +72,21 @@ def _prefill(rows: Sequence[Row]) -> Table:
 
 
 def _losses(sweeps: Sweeps) -> Table:
-    """One row for each sweep in which a patched variant ever hits less than stock."""
-    losing = [rows for rows in sweeps if any(row.below_stock for row in rows)]
     pools = [row for rows in sweeps for row in rows]
     count = sum(row.below_stock for row in pools)
-    caption = f"Patched hits less than stock in {count} of {len(pools)} pools."
-    if losing:
-        caption += (
-            " The worst loss of each sweep, as a share of the limit, and its pool:"
-        )
-    return Table(
+    return grid(
         "losses",
-        caption,
-        ("workload", "layout", NO_UNIT, PATCHED),
-        [
-            (
-                rows[0].workload,
-                rows[0].layout,
-                *(_worst(rows, variant) for variant in (NO_UNIT, PATCHED)),
+        f"Patched hits less than stock in {count} of {len(pools)} pools. The loss in "
+        f"the worst pool, as a share of the limit ({NO_UNIT} / {PATCHED}):",
+        {
+            (rows[0].layout, rows[0].workload): " / ".join(
+                _worst(rows, variant) for variant in (NO_UNIT, PATCHED)
             )
-            for rows in losing
-        ],
+            for rows in sweeps
+        },
     )
 
 
 def _worst(rows: Sequence[Row], variant: str) -> str:
-    row = max(rows, key=lambda row: row.loss(variant))
-    if (loss := row.loss(variant)) <= 0:
-        return "none"
-    return f"{max(loss, 0.001):.1%} at {row.blocks:,}"
+    loss = max(row.loss(variant) for row in rows)
+    return f"{max(loss, 0.01):.0%}" if loss > 0 else "0"

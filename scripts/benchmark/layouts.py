@@ -24,6 +24,8 @@ BUILT_IN = {
     "gpt-oss": "full page=16; swa page=16 window=128",
 }
 FOR_TRACES = ("dflash-1648", "hybrid-4544", "dflash-4608")
+DENSE_BY_DEFAULT = ("0.28.0",)
+"""The pins whose retention is dense unless it is set."""
 
 _KINDS = get_args(Kind)
 _SLIDING = ("swa", "dflash")
@@ -56,29 +58,30 @@ _SWITCH = {
 }
 
 
-def load_all(arguments: Iterable[str]) -> dict[str, Layout]:
+def load_all(arguments: Iterable[str], dense: bool = False) -> dict[str, Layout]:
     layouts: dict[str, Layout] = {}
     for argument in arguments:
-        name, layout = load(argument)
+        name, layout = load(argument, dense)
         if layouts.setdefault(name, layout) != layout:
             layouts[argument] = layout
     return layouts
 
 
-def load(argument: str) -> tuple[str, Layout]:
+def load(argument: str, dense: bool = False) -> tuple[str, Layout]:
     """Return the name and layout for a built-in name, a file or a description."""
     if argument in BUILT_IN:
-        return argument, parse(argument, [(1, BUILT_IN[argument])])
+        return argument, parse(argument, [(1, BUILT_IN[argument])], dense)
     if re.search(r"page\s*=", argument, re.IGNORECASE):
         lines = enumerate(argument.splitlines(), 1)
-        return " ".join(argument.split()), parse("--layout", lines)
+        return " ".join(argument.split()), parse("--layout", lines, dense)
     path = Path(argument)
     if not path.exists():
         raise BadInput(argument, f"no such file, nor one of {', '.join(BUILT_IN)}")
-    return path.stem, parse(argument, numbered_lines(path))
+    return path.stem, parse(argument, numbered_lines(path), dense)
 
 
-def parse(source: str, lines: Iterable[tuple[int, str]]) -> Layout:
+def parse(source: str, lines: Iterable[tuple[int, str]], dense: bool = False) -> Layout:
+    """`dense` is the retention of a layout that sets none."""
     groups: list[Group] = []
     settings: dict[str, Any] = {}
     for number, line in lines:
@@ -93,6 +96,7 @@ def parse(source: str, lines: Iterable[tuple[int, str]]) -> Layout:
                 raise BadInput(f"{source}:{number}", problem) from None
     if not groups:
         raise BadInput(source, "no group: add a line such as `full page=16`")
+    settings.setdefault("retention", None if dense else 0)
     return Layout(tuple(groups), **settings)
 
 
@@ -126,6 +130,8 @@ def _assign(
             if text not in _SWITCH:
                 raise ValueError(f"`{word}`: write {name}=true or {name}=false")
             values[name] = _SWITCH[text]
+        elif word == "retention=dense":
+            values[name] = None
         elif text.isdecimal() and int(text) >= least:
             values[name] = int(text)
         else:

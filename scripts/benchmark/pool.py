@@ -6,7 +6,7 @@ from functools import partial
 from math import isqrt
 
 from benchmark import hits
-from benchmark.report import Table
+from benchmark.report import Table, grid
 from benchmark.sides import NO_UNIT, PATCHED, STOCK, Side, Sides
 from benchmark.traffic import Workload
 from rig.layout import Layout
@@ -67,19 +67,11 @@ def _needed(sides: Sides, layout: Layout, workload: Workload) -> dict[str, int |
 
 
 def table(rows: Sequence[Row]) -> Table:
-    """A row for each layout, and a column for each workload."""
-    workloads = list(dict.fromkeys(row.workload for row in rows))
-    cells = {(row.layout, row.workload): _cell(row) for row in rows}
-    return Table(
+    return grid(
         "pool",
         f"The pool needed for {SHARE:.0%} of stock's best hits, as a multiple of "
         f"stock's ({NO_UNIT} / {PATCHED}):",
-        ("layout", *workloads),
-        [
-            (layout, *(cells[layout, workload] for workload in workloads))
-            for layout in dict.fromkeys(row.layout for row in rows)
-        ],
-        labels=1,
+        {(row.layout, row.workload): _cell(row) for row in rows},
     )
 
 

@@ -35,6 +35,13 @@ class Table:
         return "\n".join([self.caption, "", *lines])
 
 
+def grid(name: str, caption: str, cells: dict[tuple[str, str], str]) -> Table:
+    """A row for each layout and a column for each workload; the keys are both."""
+    layouts, workloads = (dict.fromkeys(part) for part in zip(*cells, strict=True))
+    rows = [(x, *(cells[x, workload] for workload in workloads)) for x in layouts]
+    return Table(name, caption, ("layout", *workloads), rows, labels=1)
+
+
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")

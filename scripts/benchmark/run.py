@@ -38,7 +38,8 @@ PLOT = "benchmark.png"
 def run(args: argparse.Namespace) -> int:
     pin = trees.pin_of(args.tree) if args.tree and not args.pin else get_pin(args.pin)
     # The user's files are read first: a fault in them costs no import of vLLM.
-    chosen = layouts.load_all(args.layout or layouts.BUILT_IN)
+    dense = pin.version in layouts.DENSE_BY_DEFAULT
+    chosen = layouts.load_all(args.layout or layouts.BUILT_IN, dense)
     sweeps = _sweeps(args, chosen) if "hits" in args.part else []
     try:
         args.out.mkdir(parents=True, exist_ok=True)

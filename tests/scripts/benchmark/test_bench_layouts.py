@@ -37,6 +37,22 @@ def test_a_description_can_stand_on_the_command_line():
     assert layouts.load(text) == (text, LAYOUT)
 
 
+@pytest.mark.parametrize(
+    ("setting", "dense_by_default", "retention"),
+    [
+        ("", False, 0),
+        ("", True, None),
+        ("retention=0", True, 0),
+        ("retention=dense", False, None),
+    ],
+)
+def test_retention_is_the_default_of_the_release_unless_set(
+    setting, dense_by_default, retention
+):
+    _, layout = layouts.load(f"swa page=16 window=64; {setting}", dense_by_default)
+    assert layout.retention == retention
+
+
 def test_two_files_of_one_name_are_both_kept(tmp_path):
     paths = [tmp_path / "mine.a", tmp_path / "mine.b"]
     for path, page in zip(paths, (16, 32), strict=True):
