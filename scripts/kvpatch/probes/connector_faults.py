@@ -143,3 +143,37 @@ def offload_stores_unwritten() -> Seen:
     return bool(
         unwritten
     ), f"{len(unwritten)} of {len(stored)} stored blocks are unwritten"
+
+
+def _reserves_too_little(engine: Engine, loaded: int, rest: int, drafts: int) -> Seen:
+    """Park a load, and compare its reservation with what its next step takes."""
+    request, manager = engine.request(range(loaded + rest)), engine.manager
+    manager.allocate_slots(
+        request, 0, num_external_computed_tokens=loaded, delay_cache_blocks=True
+    )
+    request.num_computed_tokens = loaded
+    reserved = engine.scheduler._request_remaining_blocks(request)
+    new = manager.allocate_slots(request, rest, num_lookahead_tokens=drafts)
+    taken = sum(map(len, new.blocks))
+    require(taken > 0, "resuming takes no block")
+    return (
+        reserved < taken,
+        f"{reserved} blocks are reserved, and resuming takes {taken}",
+    )
+
+
+@probe(Kind.FAULT, "async-load-reservation")
+def load_reserves_no_window() -> Seen:
+    """A long asynchronous load reserves no sliding-window blocks to resume with, so
+    two of them can stall the engine."""
+    engine = Engine(full(16), sliding(16, 32), max_num_batched_tokens=64)
+    return _reserves_too_little(engine, loaded=800, rest=64, drafts=0)
+
+
+@probe(Kind.FAULT, "async-load-reservation")
+def load_reserves_no_drafts() -> Seen:
+    """An asynchronous load reserves no slots for the drafter, so two of them can
+    stall the engine."""
+    engine = Engine(full(16))
+    engine.override(num_spec_tokens=1, num_lookahead_tokens=1)
+    return _reserves_too_little(engine, loaded=31, rest=1, drafts=1)

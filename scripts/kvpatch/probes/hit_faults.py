@@ -22,6 +22,29 @@ def same_step_copy() -> Seen:
     ), f"{len(chained)} of {len(copies)} copies read another's result"
 
 
+@probe(Kind.FAULT, "kv-outermost-copy")
+def copy_assumes_block_major() -> Seen:
+    """The copy for a partial hit moves other blocks' bytes if a backend keeps K and
+    V outermost: wrong KV."""
+    import torch
+    from vllm.v1.attention.backend import AttentionBackend
+    from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
+    from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
+
+    def copies(shape: tuple[int, ...], block_dim: int) -> bool:
+        cache = torch.arange(48.0).view(shape)
+        expected = cache.clone()
+        expected.select(block_dim, 4).copy_(cache.select(block_dim, 1))
+        copy_kv_cache_blocks_inplace([cache], 6, [KVCacheBlockCopy(1, 4)])
+        return torch.equal(cache, expected)
+
+    require(copies((6, 2, 4), 0), "a block-major cache is not copied")
+    if not hasattr(AttentionBackend, "get_kv_cache_shape"):
+        return False, "backends do not choose the cache's shape in this vLLM"
+    right = copies((2, 6, 4), 1)
+    return not right, f"the copy is {'right' if right else 'wrong'}"
+
+
 @probe(Kind.FAULT, "mamba-split-grid")
 def mamba_wrong_state() -> Seen:
     """Beside a group of smaller pages, Mamba caches a state under the wrong
