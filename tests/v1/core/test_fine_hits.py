@@ -89,6 +89,17 @@ def test_parallel_samples_of_a_cached_prompt_start_in_one_step(groups):
     assert len({engine.admitted_at[name] for name in names}) == 1
 
 
+@pytest.mark.parametrize("retention", [0, None])
+@pytest.mark.parametrize("name", ["full+swa", "small swa page", "eagle"])
+def test_a_cold_burst_shares_what_it_would_without_a_unit(name, retention):
+    layout = replace(LAYOUTS[name], retention=retention)
+    prompts = [text(300) + text(20, seed=i) for i in range(1, 5)]
+    floor = ShadowEngine(replace(layout, unit=None)).burst(prompts)
+    hits = ShadowEngine(layout).burst(prompts)
+    assert floor[-1] >= 224
+    assert all(hit >= least for hit, least in zip(hits, floor, strict=True))
+
+
 def test_a_fork_keeps_the_block_aligned_hit():
     engine = ShadowEngine(Layout((Group("full", 256), Group("swa", 64, 128)), 16))
     engine.hit(text(1000))

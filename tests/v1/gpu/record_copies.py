@@ -19,6 +19,8 @@ def main(tree, output):
     from scenarios import run_random_scenario
     from shadow_worker import ShadowWorker
 
+    from rig.adapter import scheduling
+
     steps = []
     copy = ShadowWorker.copy
 
@@ -31,7 +33,12 @@ def main(tree, output):
     for seed in range(100):
         run_random_scenario(random.Random(seed))
     worker_source = (tree / "vllm/v1/worker/utils.py").read_text()
-    output.write_text(json.dumps({"worker_source": worker_source, "steps": steps}))
+    recording = {
+        "worker_source": worker_source,
+        "steps": steps,
+        "kv_outermost": scheduling.EAGLE_DROP,  # Only 0.28.0 has such backends.
+    }
+    output.write_text(json.dumps(recording))
 
 
 if __name__ == "__main__":

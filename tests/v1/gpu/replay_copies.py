@@ -35,7 +35,7 @@ def copy_routine(source, folder):
     return runpy.run_path(str(module))["copy_kv_cache_blocks_inplace"]
 
 
-def storages(blocks, dtype):
+def storages(blocks, dtype, kv_outermost):
     """Name -> one view a layer, for each way that the runner lays a cache out."""
 
     def noise(*shape):
@@ -43,11 +43,14 @@ def storages(blocks, dtype):
         return torch.randint(256, size, dtype=torch.uint8, device="cuda").view(dtype)
 
     page = HEADS, TOKENS, WIDTH
-    return {
+    layouts = {
         "a tensor a layer": [noise(blocks, *page) for _ in range(LAYERS)],
         "kernel blocks": [noise(blocks * 4, HEADS, TOKENS // 4, WIDTH)],
         "block outermost": list(noise(blocks, LAYERS, *page).unbind(1)),
     }
+    if kv_outermost:
+        layouts["K and V outermost"] = [noise(2, blocks, *page).transpose(0, 1)]
+    return layouts
 
 
 def main(recording):
@@ -58,7 +61,7 @@ def main(recording):
     with tempfile.TemporaryDirectory() as folder:
         copy = copy_routine(data["worker_source"], folder)
         for dtype in (torch.bfloat16, torch.float8_e4m3fn):
-            for name, caches in storages(blocks, dtype).items():
+            for name, caches in storages(blocks, dtype, data["kv_outermost"]).items():
                 pages = [c.view(torch.uint8).unflatten(0, (blocks, -1)) for c in caches]
                 for copies in steps:
                     for layer in pages:
