@@ -126,9 +126,9 @@ def mooncake_fine_window() -> Seen:
 
 
 @probe(Kind.FAULT, "offload-stale-blocks")
-def offload_stores_unwritten() -> Seen:
-    """Simple CPU offload stores a block that has left a sliding window, before its
-    new owner writes it: wrong KV."""
+def offload_stores_reallocated() -> Seen:
+    """Simple CPU offload stores a block that has left a sliding window and now
+    belongs to another request."""
     layers = full(16), sliding(16, 32)
     engine = Engine(*layers, blocks=23, retention=DENSE, offload=True)
     engine.add(range(128), max_tokens=8)
@@ -139,10 +139,8 @@ def offload_stores_unwritten() -> Seen:
     require(late.request_id in step.num_scheduled_tokens, "the pool is too small")
     stored = set(step.kv_connector_metadata.store_gpu_blocks)
     require(bool(stored), "nothing is offloaded")
-    unwritten = stored & {b.block_id for g in (0, 1) for b in engine.blocks(late, g)}
-    return bool(
-        unwritten
-    ), f"{len(unwritten)} of {len(stored)} stored blocks are unwritten"
+    taken = stored & {b.block_id for g in (0, 1) for b in engine.blocks(late, g)}
+    return bool(taken), f"{len(taken)} of {len(stored)} stored blocks are another's"
 
 
 def _reserves_too_little(engine: Engine, loaded: int, rest: int, drafts: int) -> Seen:

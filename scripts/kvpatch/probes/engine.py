@@ -122,6 +122,7 @@ class Engine:
             except ValueError as error:
                 raise Refused(error) from error
         self.config, self.cache = config, cache
+        self.drops = bool(lookahead and drop)
         self.manager = self.scheduler.kv_cache_manager
         self._hasher = get_request_block_hasher(
             cache.hash_block_size, _hash_function(), *hashed_ahead

@@ -122,18 +122,20 @@ def eagle_window_unverified() -> Seen:
 
 @probe(Kind.FAULT, "window-hit-reach")
 def window_hit_too_short() -> Seen:
-    """With multi-module MTP, a hit lacks the page below the window that a repeated
-    prefill reads: wrong draft KV."""
+    """With multi-module MTP, a hit lacks a page that the manager retains below the
+    window for a repeated prefill."""
     layers = full(16), sliding(16, 33, extra=2)
     engine = Engine(*layers, retention=DENSE, lookahead=3)
     engine.run(range(150))
     blocks, hit, _ = engine.manager.get_computed_blocks(engine.request(range(150)))
     require(hit > 64, "a resent prompt gives no hit")
+    if engine.drops:
+        return False, "the EAGLE drop keeps a repeated prefill above the hit"
     first = 16 * sum(block.is_null for block in blocks.blocks[1])
-    read = hit - 2 - 32
+    needed = hit - 2 - 32
     return (
-        first > read,
-        f"a hit of {hit} reads from token {read} and holds from {first}",
+        first > needed,
+        f"a hit of {hit} needs token {needed} and holds from {first}",
     )
 
 

@@ -10,7 +10,7 @@ from kvpatch.check import needless_patches, run_probes
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
 from kvpatch.pins import all_pins
 from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Result
+from kvpatch.probes.registry import Kind, Result
 from kvpatch.sandbox import files_at, sandbox
 from kvpatch.series import UPSTREAM_STATUS, read_series, with_requirements
 from kvpatch.stock import STOCK, stock_repo
@@ -104,7 +104,8 @@ def test_the_probes_tell_stock_from_patched(imported, monkeypatch):
     assert [f for f in stock + patched if f.result is Result.UNKNOWN] == []
     assert names.intersection(needless_patches(stock)) == set()
     for before, after in zip(stock, patched, strict=True):
-        if before.as_patched or names >= set(after.probe.patches):
+        is_fault = after.probe.kind is Kind.FAULT
+        if is_fault or before.as_patched or names >= set(after.probe.patches):
             assert after.as_patched, after
 
 
