@@ -10,10 +10,9 @@ SETTINGS = {
     # This state takes a page of 384 tokens, which does not divide the interval.
     "config": {"ssm_state_size": 128},
     "prefix_cache_retention_interval": INTERVAL,
-    # A Mamba state exists only where a chunk ends.
-    "long_prefill_token_threshold": INTERVAL,
-    # The option falls back on this, which 384 does divide.
-    "max_num_batched_tokens": 3072,
+    # A Mamba state exists only where a chunk ends, here after two pages of 512.
+    # The option would fall back on this, which 384 does divide.
+    "max_num_batched_tokens": 1152,
 }
 
 
