@@ -1,5 +1,6 @@
 """The pytest plugin under which upstream's own tests run."""
 
+import gc
 import ipaddress
 import os
 import socket
@@ -59,6 +60,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     # Upstream frees GPU memory with a full garbage collection after each test.
     for item in items:
         item.add_marker("skip_global_cleanup")
+    gc.freeze()  # Some tests collect by themselves; keep the modules out of that.
+
+
+def pytest_unconfigure() -> None:
+    gc.unfreeze()
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -1,5 +1,6 @@
 """Each patch's own tests fail without its code, and pass wherever it is taken."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -105,7 +106,11 @@ def _require_passes(where: str, tests: list[str], tree: Path, result: Result) ->
 
 def _run(tree: Path, tests: list[str]) -> Outcomes:
     files = dict.fromkeys(test.partition("::")[0] for test in tests)
-    return pytests.upstream(tree, files, keep=lambda test: function_of(test) in tests)
+    # Python takes bytecode as current if its source has the same size and second.
+    next_second = time.monotonic() + 1.1
+    ran = pytests.upstream(tree, files, keep=lambda test: function_of(test) in tests)
+    time.sleep(max(next_second - time.monotonic(), 0))
+    return ran
 
 
 def _outcomes_of(test: str, outcomes: Outcomes) -> set[str]:

@@ -21,6 +21,8 @@ Outcomes = dict[str, str]
 
 UPSTREAM_OPTIONS = (
     *("-p", "rig.upstream_plugin", "-p", "no:cacheprovider"),
+    # It parses source inside finalizers, which can crash Python 3.11's parser.
+    *("-p", "no:unraisableexception"),
     *("-o", "asyncio_default_fixture_loop_scope=function"),
 )
 _OPTIONS = ("-qrfEs", "--tb=short", "--continue-on-collection-errors", "--durations=15")
