@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from benchmark.hits import Row
 from benchmark.sides import DENSE, NO_UNIT, PATCHED, STOCK
@@ -45,7 +45,7 @@ def _panel(axes: Any, rows: Sequence[Row]) -> None:
     axes.set_xscale("log")
     axes.set_yscale("symlog", linthresh=10, linscale=0.5)
     axes.set_ylim(0, 2 * max(10, *(row.excess(v) for row in rows for v in _STYLES)))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.set_xticks(sorted({blocks[0], blocks[len(blocks) // 2], blocks[-1]}))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axis.set_minor_formatter(NullFormatter())
