@@ -97,6 +97,24 @@ class ShadowEngine:
     def hit(self, prompt, max_tokens=1):
         return self.burst([prompt], max_tokens)[0]
 
+    def stream(self, prompts, max_tokens):
+        """Runs a streaming-input session, and returns its tokens after each input."""
+        name, turns = next(self.names), []
+        for prompt in prompts:
+            update = scheduling.make_request(name, prompt, max_tokens, self.hasher)
+            update.resumable = True
+            session = self.requests.setdefault(name, update)
+            self.scheduler.add_request(update)
+            for _ in range(MAX_STEPS_WITHOUT_A_TOKEN):
+                if session.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
+                    break
+                self.step()
+            else:
+                raise Stalled(f"session {name} is stuck")
+            turns.append(list(session.all_token_ids))
+        self.abort(name)
+        return turns
+
     def chat(self, prompt, max_tokens):
         """Runs one turn, and returns its hit and the prompt with the reply."""
         name = self.add(prompt, max_tokens)

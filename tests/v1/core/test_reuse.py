@@ -36,6 +36,16 @@ def test_next_turn_reuses_the_reply_in_a_tight_pool(groups, unit, async_scheduli
 
 
 @pytest.mark.patch("reuse-reply")
+def test_reply_is_reused_when_drafts_jump_past_its_last_page_end():
+    layout = Layout((Group("full", 64), Group("swa", 32, 32)), spec_tokens=3)
+    for seed in range(20):
+        engine = ShadowEngine(layout, seed=seed)
+        _, chat = engine.chat(text(301, seed), 75)
+        flush_spare_pages(engine)
+        assert engine.hit(chat + text(30, seed=99)) == 320
+
+
+@pytest.mark.patch("reuse-reply")
 @pytest.mark.parametrize("drafter", ["swa", "dflash"])
 def test_mamba_chat_resumes_at_the_replys_last_page_or_the_prompts_end(drafter):
     engine = ShadowEngine(Layout(hybrid(128, drafter, 200), 16, spec_tokens=2))
