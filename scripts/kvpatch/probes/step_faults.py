@@ -1,6 +1,6 @@
 """Faults in scheduling a step: preemption, padding and steps in flight."""
 
-from kvpatch.probes.engine import OTHER, Engine
+from kvpatch.probes.engine import OTHER, REPLY_TOKEN, Engine
 from kvpatch.probes.layers import full, mamba
 from kvpatch.probes.registry import Kind, Seen, probe, require
 
@@ -68,3 +68,21 @@ def clipped_draft_padding() -> Seen:
     positions = step.num_scheduled_tokens[name]
     drafts = len(step.scheduled_spec_decode_tokens.get(name, ()))
     return drafts >= positions, f"a row of {positions} has {drafts} draft tokens"
+
+
+@probe(Kind.FAULT, "streaming-stale-hash")
+def streaming_stale_key() -> Seen:
+    """Streaming input is cached under the key of the sampled token that it replaced:
+    wrong KV."""
+    engine = Engine(full(16))
+    session = engine.add(range(15), resumable=True)
+    engine.step()
+    engine.step()
+    require(session.num_tokens == 16, "the session sampled no token")
+    update = engine.request([OTHER] * 8, resumable=True)
+    update.request_id = session.request_id
+    engine.scheduler.add_request(update)
+    engine.step()
+    require(session.all_token_ids[15] == OTHER, "the sampled token was kept")
+    hit = engine.hit([*range(15), REPLY_TOKEN, 0])
+    return hit > 0, f"a prompt with the replaced token hits {hit}"
