@@ -78,16 +78,23 @@ def list_patches(args: Namespace) -> Report:
     lines = [f"Patches for vLLM {pin.version}, in order:"]
     for patch in series:
         lines += ["", patch.name, f"    {patch.subject}"]
+        if patch.severity:
+            lines.append(f"    severity: {patch.severity.value}")
         lines.append(f"    upstream: {patch.upstream_status or 'not stated'}")
         if patch.requires:
             lines.append(f"    requires: {', '.join(patch.requires)}")
+        if patch.replaces:
+            lines.append(f"    replaces: {', '.join(patch.replaces)}")
     patches = [
         {
             "name": patch.name,
             "subject": patch.subject,
             "description": patch.description,
             "upstream_status": patch.upstream_status,
+            "kind": patch.kind,
+            "severity": patch.severity,
             "requires": patch.requires,
+            "replaces": patch.replaces,
             "file": str(patch.path),
         }
         for patch in series

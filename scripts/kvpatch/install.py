@@ -20,7 +20,7 @@ from kvpatch.outcome import Outcome
 from kvpatch.pins import Pin
 from kvpatch.record import dump_record, load_record
 from kvpatch.sandbox import File, Files, Sandbox, read_file, sandbox
-from kvpatch.series import Patch, with_requirements
+from kvpatch.series import Patch, all_names, closure, named
 from kvpatch.survey import State, Survey, survey
 from kvpatch.swap import Swap, prune_folders, require_writable, swapping
 from kvpatch.target import Target
@@ -132,8 +132,8 @@ class Install:
     ) -> Outcome:
         with sandbox(pin, series) as box:
             earlier = self.record.patches if self.record else []
-            names = {*earlier, *(p.name for p in wanted)} & {p.name for p in series}
-            wanted = with_requirements(series, names)
+            kept = named(series, all_names(series).intersection(earlier))
+            wanted = closure(series, [*kept, *wanted])
             had = self._survey_now(box, wanted).names(State.APPLIED)
             if self.edited:
                 if len(had) == len(wanted):

@@ -20,7 +20,7 @@ from kvpatch.install import Install
 from kvpatch.pins import Pin, all_pins, patches_dir
 from kvpatch.probes.registry import Kind, Result
 from kvpatch.sandbox import read_file, sandbox
-from kvpatch.series import read_series, with_requirements
+from kvpatch.series import closure, read_series
 from kvpatch.survey import State, survey
 from kvpatch.target import find_target
 
@@ -45,7 +45,7 @@ def fits(pin: Pin, root: Path) -> dict[str, str]:
     with sandbox(pin, series) as box:
         tree = box.store({path: read_file(root / path) for path in box.paths(*series)})
         for patch in series:
-            wanted = with_requirements(series, [patch.name])
+            wanted = closure(series, [patch])
             places = [
                 place
                 for place in ("install", "checkout")

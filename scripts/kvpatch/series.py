@@ -5,6 +5,7 @@ import email.policy
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
@@ -14,6 +15,15 @@ from kvpatch.tables import read_rows
 NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 UPSTREAM_STATUS = re.compile(r"Pending|Fixed upstream in \d+(\.\d+)+")
 _NAME_TRAILER = re.compile(r"^Patch-Name:[ \t]*(.*?)[ \t]*(?:\n|\Z)", re.MULTILINE)
+
+
+class Severity(str, Enum):
+    """What a user of stock vLLM suffers without the patch, the worst first."""
+
+    WRONG_OUTPUT = "wrong-output"
+    CRASH = "crash"
+    LOST_HITS = "lost-hits"
+    FEATURE = "feature"
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Patch:
     @property
     def description(self) -> str:
         """The body without its trailers."""
-        trailer = r"^(Upstream-Status|Requires):.*\n?"
+        trailer = r"^(Severity|Upstream-Status|Requires|Replaces):.*\n?"
         return re.sub(trailer, "", self.body, flags=re.MULTILINE).strip()
 
     def message_with(self, trailer: str) -> str:
@@ -45,8 +55,29 @@ class Patch:
         return next(iter(self._trailers("Upstream-Status")), None)
 
     @property
+    def severity(self) -> Severity | None:
+        return next(map(Severity, self._trailers("Severity")), None)
+
+    @property
+    def kind(self) -> str:
+        return "feature" if self.severity is Severity.FEATURE else "fix"
+
+    @property
     def requires(self) -> list[str]:
-        names = " ".join(self._trailers("Requires")).replace(",", " ").split()
+        return self._names_in("Requires")
+
+    @property
+    def replaces(self) -> list[str]:
+        """The released patches that were merged into this one, or split to make it."""
+        return self._names_in("Replaces")
+
+    @property
+    def names(self) -> set[str]:
+        """Every name that selects this patch."""
+        return {self.name, *self.replaces}
+
+    def _names_in(self, key: str) -> list[str]:
+        names = " ".join(self._trailers(key)).replace(",", " ").split()
         return [name_of(name) for name in names]
 
     def _trailers(self, key: str) -> list[str]:
@@ -76,7 +107,15 @@ def parse_patch(path: Path, data: bytes) -> Patch:
             Exit.BAD_SERIES,
             f"{path} has no subject or no diff: write it with `kvpatch export`",
         )
-    return Patch(path.stem, path, data, str(subject).strip(), body.strip())
+    patch = Patch(path.stem, path, data, str(subject).strip(), body.strip())
+    severities = [severity.value for severity in Severity]
+    if unknown := set(patch._trailers("Severity")) - set(severities):
+        raise KvpatchError(
+            Exit.BAD_SERIES,
+            f"{path} has `Severity: {min(unknown)}`: "
+            f"write one of {', '.join(severities)}",
+        )
+    return patch
 
 
 def read_series(pin: Pin) -> list[Patch]:
@@ -101,14 +140,29 @@ def read_series(pin: Pin) -> list[Patch]:
     return list(patches.values())
 
 
-def with_requirements(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
-    """Return the named patches and all that they require, in series order."""
+def all_names(series: Iterable[Patch]) -> set[str]:
+    return {name for patch in series for name in patch.names}
+
+
+def named(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
+    """Return the patches that have or replace these names, in series order."""
     wanted = {name_of(name) for name in names}
-    if unknown := sorted(wanted - {patch.name for patch in series}):
+    if unknown := sorted(wanted - all_names(series)):
         raise KvpatchError(
             Exit.USAGE,
             f"this series has no patch {unknown[0]!r}: `kvpatch list` gives the names",
         )
+    return [patch for patch in series if patch.names & wanted]
+
+
+def with_requirements(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
+    """Return the named patches and all that they require, in series order."""
+    return closure(series, named(series, names))
+
+
+def closure(series: Sequence[Patch], patches: Iterable[Patch]) -> list[Patch]:
+    """Return the patches and all that they require, in series order."""
+    wanted = {patch.name for patch in patches}
     for patch in reversed(series):
         if patch.name in wanted:
             wanted.update(patch.requires)

@@ -8,7 +8,7 @@ from kvpatch.errors import KvpatchError
 from kvpatch.files import locked
 from kvpatch.git import Git, complaint
 from kvpatch.pins import Pin
-from kvpatch.series import Patch, read_series, with_requirements
+from kvpatch.series import Patch, closure, read_series
 from kvpatch.stock import lay_down
 from rig.checks import pytests
 from rig.checks.changes import Change, function_of
@@ -33,7 +33,7 @@ def check(pin: Pin, names: Sequence[str] = ()) -> Result:
             for patch in chosen
         }
         for patch in chosen:
-            needed = with_requirements(series, [patch.name])
+            needed = closure(series, [patch])
             if tests[patch.name] and needed != _prefix(series, patch):
                 _check_alone(pin, needed, tests[patch.name], tree, result)
     result.notes.insert(0, f"{len(chosen)} patches")

@@ -12,7 +12,7 @@ from kvpatch.pins import all_pins
 from kvpatch.probes import PROBES
 from kvpatch.probes.registry import Kind, Result
 from kvpatch.sandbox import files_at, sandbox
-from kvpatch.series import UPSTREAM_STATUS, read_series, with_requirements
+from kvpatch.series import UPSTREAM_STATUS, all_names, closure, read_series
 from kvpatch.stock import STOCK, stock_repo
 from kvpatch.survey import State, survey
 from kvpatch.target import find_target
@@ -57,7 +57,7 @@ def test_each_patch_applies_with_only_what_it_requires(pin):
         whole = survey(box, stock, series, checkout=False)
         assert whole.names(State.ABSENT) == [patch.name for patch in series]
         for patch in series:
-            tree, wanted = stock, with_requirements(series, [patch.name])
+            tree, wanted = stock, closure(series, [patch])
             for step in wanted:
                 attempt = box.attempt(tree, step)
                 assert attempt.tree, f"{patch.name}: {step.name} in {attempt.trouble}"
@@ -85,6 +85,7 @@ def test_every_patch_is_well_formed(pin):
             paths = box.paths(patch)
             assert re.match(r"(\[[^]]+\])+ \w", patch.subject), patch.name
             assert patch.description, patch.name
+            assert patch.severity, patch.name
             assert UPSTREAM_STATUS.fullmatch(patch.upstream_status or ""), patch.name
             assert not re.search(r"(?im)^(\S+-by|Patch-Name):", patch.body), patch.name
             assert f"\nFrom: {AUTHOR_NAME} <{AUTHOR_EMAIL}>\n".encode() in patch.data
@@ -94,7 +95,7 @@ def test_every_patch_is_well_formed(pin):
 
 def test_the_probes_tell_stock_from_patched(imported, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    names = {patch.name for patch in read_series(imported)}
+    names = all_names(read_series(imported))
     git, target = Git(imported.work_tree), find_target(imported.work_tree)
     git("checkout", "--quiet", "--detach", STOCK)
     stock = run_probes(target, PROBES)
@@ -110,5 +111,5 @@ def test_the_probes_tell_stock_from_patched(imported, monkeypatch):
 
 
 def test_every_probe_names_real_patches():
-    names = {patch.name for pin in PINS for patch in read_series(pin)}
+    names = all_names(patch for pin in PINS for patch in read_series(pin))
     assert {name for probe in PROBES for name in probe.patches} - names == set()

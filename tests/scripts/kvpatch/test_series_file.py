@@ -23,6 +23,29 @@ def test_list_says_what_each_patch_is(kvpatch):
     kvpatch("list", "--pin", "2.0.0").refused(Exit.UNSUPPORTED, "--pin 1.0.0")
 
 
+def test_list_gives_kinds_and_severities(kvpatch, patches):
+    listed = kvpatch("list", "--json").json["patches"]
+    assert [(p["kind"], p["severity"]) for p in listed] == [
+        ("fix", "wrong-output"),
+        ("fix", "crash"),
+        ("feature", "feature"),
+    ]
+    path = patches / "fix-pool.patch"
+    path.write_bytes(path.read_bytes().replace(b": crash", b": bad"))
+    kvpatch("list").refused(Exit.BAD_SERIES, "fix-pool.patch", "lost-hits")
+
+
+@pytest.mark.parametrize(
+    "name, selected",
+    [("old-pool", ["fix-pool"]), ("old-both", NAMES), ("fix-core", NAMES[:2])],
+)
+def test_a_replaced_name_selects_its_heirs(kvpatch, patches, site, name, selected):
+    path = patches / "fix-pool.patch"
+    path.write_bytes(path.read_bytes().replace(b"old-pool,", b"old-pool, fix-core,"))
+    assert kvpatch("apply", site, "--only", name, "--json").json["applied"] == selected
+    assert kvpatch("status", site, "--only", name).code == Exit.OK
+
+
 @pytest.mark.parametrize(
     "data",
     [

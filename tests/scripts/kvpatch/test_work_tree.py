@@ -77,7 +77,8 @@ def test_a_patch_file_holds_nothing_that_varies(patches):
         "From: vllm-kv-patches <vllm-kv-patches@example.invalid>\n"
         "Date: Thu, 1 Jan 2026 00:00:00 +0000\n"
         "Subject: [Core] Add a feature\n\n"
-        "Why.\n\nUpstream-Status: Pending\nRequires: fix-core\n"
+        "Why.\n\nSeverity: feature\nUpstream-Status: Pending\n"
+        "Replaces: old-both\nRequires: fix-core\n"
     )
     assert "\n-- \n" not in (patches / "feature.patch").read_text()
 

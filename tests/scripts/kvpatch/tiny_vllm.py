@@ -32,15 +32,24 @@ STOCK = {
 # `feature` rewrites the very line that `fix-core` changes, and adds a package.
 PATCHES = {
     "fix-core": (
-        "[Bugfix][Core] Mend the core\n\nWhy.\n\nUpstream-Status: Pending",
+        (
+            "[Bugfix][Core] Mend the core\n\nWhy.\n\n"
+            "Severity: wrong-output\nUpstream-Status: Pending"
+        ),
         {"vllm/core.py": lines("a", a10=1), "tests/test_core.py": lines("t", t5=1)},
     ),
     "fix-pool": (
-        f"{LONG_SUBJECT}\n\nWhy.\n\nUpstream-Status: Fixed upstream in 1.1.0",
+        (
+            f"{LONG_SUBJECT}\n\nWhy.\n\nSeverity: crash\n"
+            "Upstream-Status: Fixed upstream in 1.1.0\nReplaces: old-pool, old-both"
+        ),
         {"vllm/pool.py": lines("b", b10=1), "docs/pool.md": lines("d", d5=1)},
     ),
     "feature": (
-        "[Core] Add a feature\n\nWhy.\n\nUpstream-Status: Pending\nRequires: fix-core",
+        (
+            "[Core] Add a feature\n\nWhy.\n\nSeverity: feature\n"
+            "Upstream-Status: Pending\nReplaces: old-both\nRequires: fix-core"
+        ),
         {
             "vllm/core.py": lines("a", a10=2, a25=2),
             "vllm/fine/__init__.py": "FINE = True\n",
