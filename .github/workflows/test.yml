@@ -13,7 +13,24 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  # The matrix comes from patches/pins: the default run, and each fixes-only release.
+  plan:
+    runs-on: ubuntu-24.04
+    outputs:
+      options: ${{ steps.pins.outputs.options }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: pins
+        run: |
+          options=$(awk '/^[0-9]/ && $3 == "fixes" { printf ", \"--pin %s\"", $1 }' patches/pins)
+          echo "options=[\"\"$options]" >> "$GITHUB_OUTPUT"
+
   test:
+    needs: plan
+    strategy:
+      fail-fast: false
+      matrix:
+        options: ${{ fromJSON(needs.plan.outputs.options) }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -26,5 +43,5 @@ jobs:
           path: |
             ~/.cache/kvpatch/sdists
             ~/.cache/kvpatch/kernels
-          key: kvpatch-${{ hashFiles('patches/pins', 'scripts/rig/kernels.py', 'scripts/rig/bootstrap.py') }}
-      - run: scripts/test
+          key: kvpatch${{ matrix.options }}-${{ hashFiles('patches/pins', 'scripts/rig/kernels.py', 'scripts/rig/bootstrap.py') }}
+      - run: scripts/test ${{ matrix.options }}

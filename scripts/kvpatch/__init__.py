@@ -1,3 +1,9 @@
 """Apply, verify and maintain the KV-cache patch series for vLLM."""
 
+import sys
+
+from kvpatch.moved import MovedModules
+
 __version__ = "0.1.0"
+
+sys.meta_path.append(MovedModules())

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvpatch import __version__, commands
-from kvpatch.check import TIMEOUT_SECONDS
 from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.prober.check import TIMEOUT_SECONDS
 
 _EPILOG = """\
 examples:
@@ -24,7 +24,7 @@ examples:
 exit codes:
   0    done, or nothing to do
   1    status: a patch is not applied; check: a fault is present;
-       export --check: a file differs
+       export --check: a file differs; backport: a test fails
   2    wrong arguments
   3    no vLLM there, or no series for its version
   4    a conflict, an edited file or a dirty checkout is in the way
@@ -198,6 +198,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     flag(command, "--check", "write nothing, and exit 1 if a file would change")
     flag(command, "--force", "overwrite changes to patches/ since the last import")
+    flag(command, "--share", "fixes tier: name other releases' files wherever they fit")
+
+    command = add(
+        "backport",
+        commands.backport,
+        "try patches on other releases",
+        "Cherry-picks each in .work/v<VERSION>, exports it and runs its tests. After "
+        "a conflict, finish the cherry-pick there and run the same command again. A "
+        "release with no series gets one, for fixes only.",
+        pin="the series to take from (default: the nearest that has the patch)",
+    )
+    command.add_argument("names", nargs="+", metavar="NAME", help="patches, in order")
+    command.add_argument(
+        "--to", nargs="+", required=True, metavar="VERSION", help="the releases"
+    )
+    flag(command, "--no-test", "don't run the patches' tests")
 
     command = add(
         "rebase",

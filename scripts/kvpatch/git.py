@@ -136,6 +136,17 @@ class Git:
         folder = Path(self("rev-parse", "--absolute-git-dir"))
         return next((v for k, v in _OPERATIONS.items() if (folder / k).exists()), None)
 
+    def refuse_operation(self) -> None:
+        if operation := self.operation():
+            raise KvpatchError(
+                Exit.CONFLICT,
+                f"{self.cwd} is in the middle of `git {operation}`: "
+                "finish it with --continue, or give up with --abort",
+            )
+
+    def unmerged_files(self) -> list[str]:
+        return self("diff", "--name-only", "--diff-filter=U").splitlines()
+
     def edited_files(self) -> list[str]:
         """Return the tracked files that differ from HEAD."""
         status = self.with_env(GIT_OPTIONAL_LOCKS="0")(

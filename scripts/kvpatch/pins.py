@@ -3,12 +3,20 @@
 import os
 import re
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
+
+from packaging.version import Version
 
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.tables import read_rows
 
 BUNDLED = Path(__file__).resolve().parent / "patches"
+
+
+class Tier(str, Enum):
+    FULL = "full"
+    FIXES = "fixes"
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,7 @@ class Pin:
     sha256: str
     folder: Path
     """patches/v<version>, which holds `series` and the patch files."""
+    tier: Tier = Tier.FULL
 
     @property
     def work_tree(self) -> Path:
@@ -42,13 +51,15 @@ def all_pins() -> list[Pin]:
     table = patches_dir() / "pins"
     pins = []
     for number, row in read_rows(table):
-        match = re.fullmatch(r"(\d[\w.]*)\s+([0-9a-fA-F]{64})", row)
+        match = re.fullmatch(r"(\d[\w.]*)\s+([0-9a-fA-F]{64})(?:\s+(full|fixes))?", row)
         if not match:
             raise KvpatchError(
                 Exit.BAD_SERIES,
-                f"{table}:{number}: write a version and a sha256, not {row!r}",
+                f"{table}:{number}: write a version, a sha256 and `full` or `fixes`, "
+                f"not {row!r}",
             )
-        pins.append(Pin(match[1], match[2].lower(), table.parent / f"v{match[1]}"))
+        folder = table.parent / f"v{match[1]}"
+        pins.append(Pin(match[1], match[2].lower(), folder, Tier(match[3] or "full")))
     if not pins:
         raise KvpatchError(
             Exit.BAD_SERIES,
@@ -68,3 +79,10 @@ def get_pin(version: str | None = None) -> Pin:
         f"there is no series for {version}: "
         f"use --pin {' or '.join(pin.version for pin in pins)}",
     )
+
+
+def pins_near(pin: Pin) -> list[Pin]:
+    """Return every pin: this one, then by distance, the newer of two first."""
+    pins = sorted(all_pins(), key=lambda other: Version(other.version), reverse=True)
+    place = [other.version for other in pins].index(pin.version)
+    return sorted(pins, key=lambda other: abs(pins.index(other) - place))

@@ -2,6 +2,7 @@
 
 import email
 import email.policy
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from enum import Enum
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.pins import Pin
-from kvpatch.tables import read_rows
+from kvpatch.pins import Pin, all_pins
+from kvpatch.tables import content, read_lines
 
 NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 UPSTREAM_STATUS = re.compile(r"Pending|Fixed upstream in \d+(\.\d+)+")
+_ROW = re.compile(rf"(?:\./|\.\./(v\d[\w.]*)/)?{NAME.pattern}")
 _NAME_TRAILER = re.compile(r"^Patch-Name:[ \t]*(.*?)[ \t]*(?:\n|\Z)", re.MULTILINE)
 
 
@@ -51,6 +53,11 @@ class Patch:
         return f"{self.message}{gap}{trailer}".strip() + "\n"
 
     @property
+    def blob(self) -> str:
+        """The start of the id under which git stores the file."""
+        return hashlib.sha1(b"blob %d\0" % len(self.data) + self.data).hexdigest()[:12]
+
+    @property
     def upstream_status(self) -> str | None:
         return next(iter(self._trailers("Upstream-Status")), None)
 
@@ -86,7 +93,7 @@ class Patch:
 
 def name_of(entry: str) -> str:
     """Return the patch name for a line of `series`, or for what a user typed."""
-    return entry.removeprefix("./").removesuffix(".patch")
+    return entry.rpartition("/")[2].removesuffix(".patch")
 
 
 def split_name(message: str) -> tuple[str | None, str]:
@@ -118,26 +125,75 @@ def parse_patch(path: Path, data: bytes) -> Patch:
     return patch
 
 
+def read_patch(path: Path) -> Patch | None:
+    return parse_patch(path, path.read_bytes()) if path.is_file() else None
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line of `series` that names a patch."""
+
+    number: int
+    path: Path
+    blob: str | None
+    """The text that the release was exported with, for a file in another's folder."""
+
+    def holds(self, patch: Patch | None) -> bool:
+        return patch is not None and self.blob in (None, patch.blob)
+
+
+def series_rows(folder: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(read_lines(folder / "series"), 1):
+        if not (entry := content(line)):
+            continue
+        match = _ROW.fullmatch(entry)
+        if not match or match[1] == folder.name:
+            raise KvpatchError(
+                Exit.BAD_SERIES,
+                f"{folder / 'series'}:{number}: write one file name a line, with "
+                f"../vVERSION/ before another release's, not {entry!r}",
+            )
+        path = folder.with_name(match[1] or folder.name) / f"{name_of(entry)}.patch"
+        blob = re.search(r"# blob ([0-9a-f]{12})", line) if match[1] else None
+        rows.append(Row(number, path, blob[1] if blob else None))
+    return rows
+
+
 def read_series(pin: Pin) -> list[Patch]:
     """Return a pin's patches in order. A missing `series` means none."""
-    series = pin.folder / "series"
     patches: dict[str, Patch] = {}
-    for number, row in read_rows(series):
-        name = name_of(row)
-        path = pin.folder / f"{name}.patch"
-        problem = None
-        if not NAME.fullmatch(name) or not path.is_file():
-            problem = f"{row!r} is no patch file here: write one file name a line"
-        elif name in patches:
-            problem = f"{name} is listed twice: remove one"
+    for row in series_rows(pin.folder):
+        patch = read_patch(row.path)
+        if row.blob and not row.holds(patch):
+            owner = row.path.parent.name.removeprefix("v")
+            problem = (
+                f"{row.path} has changed under this release: get its old text back "
+                f"with `kvpatch import --pin {owner} && kvpatch export --pin {owner}`"
+            )
+        elif patch is None:
+            problem = f"there is no file {row.path}: remove the line, or mend the name"
+        elif patch.name in patches:
+            problem = f"{patch.name} is listed twice: remove one"
+        elif late := [other for other in patch.requires if other not in patches]:
+            problem = f"{patch.name} requires {late[0]}: list that above it"
         else:
-            patch = parse_patch(path, path.read_bytes())
-            if late := [other for other in patch.requires if other not in patches]:
-                problem = f"{name} requires {late[0]}: list that above it"
-            patches[name] = patch
-        if problem:
-            raise KvpatchError(Exit.BAD_SERIES, f"{series}:{number}: {problem}")
+            patches[patch.name] = patch
+            continue
+        raise KvpatchError(
+            Exit.BAD_SERIES, f"{pin.folder / 'series'}:{row.number}: {problem}"
+        )
     return list(patches.values())
+
+
+def require_series(pin: Pin) -> list[Patch]:
+    if series := read_series(pin):
+        return series
+    raise KvpatchError(
+        Exit.BAD_SERIES,
+        f"{pin.folder / 'series'} lists no patch: use another --pin, "
+        "or `kvpatch export` this one",
+    )
 
 
 def all_names(series: Iterable[Patch]) -> set[str]:
@@ -148,9 +204,12 @@ def named(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
     """Return the patches that have or replace these names, in series order."""
     wanted = {name_of(name) for name in names}
     if unknown := sorted(wanted - all_names(series)):
+        having = [p for p in all_pins() if unknown[0] in all_names(read_series(p))]
+        advice = "`kvpatch list` gives the names"
+        if having:
+            advice = f"install vLLM {' or '.join(p.version for p in having)} to get it"
         raise KvpatchError(
-            Exit.USAGE,
-            f"this series has no patch {unknown[0]!r}: `kvpatch list` gives the names",
+            Exit.USAGE, f"this series has no patch {unknown[0]!r}: {advice}"
         )
     return [patch for patch in series if patch.names & wanted]
 

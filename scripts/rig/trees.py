@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
+from kvpatch.maintainer.work import import_series
 from kvpatch.pins import Pin, get_pin
 from kvpatch.stock import lay_down
-from kvpatch.work import import_series
 from rig.paths import SCRATCH
 
 PIN_VARIABLE = "KVPATCH_PIN"

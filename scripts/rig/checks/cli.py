@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from kvpatch.errors import KvpatchError
-from kvpatch.pins import Pin, all_pins, get_pin
+from kvpatch.pins import Pin, Tier, all_pins, get_pin
 from kvpatch.series import read_series
 from rig import bootstrap, environment, preload, trees
 from rig.checks import pytests, stages
@@ -29,14 +29,17 @@ _FAILURES_SHOWN = 20
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="scripts/test",
-        description="Set up what is missing, then prove the series on every pin.",
+        description="Set up what is missing, then prove the series.",
         epilog="stages:\n"
         + "".join(f"  {name:9} {what}\n" for name, what in STAGES.items())
+        + "\nA fixes-only release gets the checks in `scripts`. --all and --pin add\n"
+        + f"{', '.join(stages.FOR_FIXES)}.\n"
         + "\nThe exit status is 0 if everything passed and 1 if anything failed.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--pin", help="test this release alone, such as 0.28.0")
+    add("--pin", action="append", help="test this release, such as 0.28.0; repeatable")
+    add("--all", action="store_true", help="test the fixes-only releases in full too")
     add("--stage", action="append", choices=STAGES, help="run this stage; repeatable")
     add(
         "--patch",
@@ -66,7 +69,9 @@ def main() -> int:
         if args.patch or set(args.stage or ()) - set(_STAGES_FOR_ANY_TREE):
             parser.error(f"--tree goes with {', '.join(_STAGES_FOR_ANY_TREE)} only")
     try:
-        pins = [get_pin(args.pin)] if args.pin else all_pins()
+        pins = [get_pin(version) for version in dict.fromkeys(args.pin or ())] or [
+            pin for pin in all_pins() if args.all or pin.tier is Tier.FULL
+        ]
         known = {patch.name for pin in pins for patch in read_series(pin)}
         if unknown := sorted(set(args.patch or ()) - known):
             parser.error(f"there is no patch {unknown[0]!r}: see `kvpatch list`")
@@ -74,7 +79,7 @@ def main() -> int:
         if args.upstream is not None:
             _become_pytest(args.tree or trees.patched(pins[0]), args.upstream)
         if args.tree:
-            os.environ[trees.PIN_VARIABLE] = args.pin or ""
+            os.environ[trees.PIN_VARIABLE] = args.pin[0] if args.pin else ""
             pins = [trees.pin_of(args.tree)]
         return _run(args, pins)
     except KvpatchError as error:
@@ -94,11 +99,15 @@ def _run(args: argparse.Namespace, pins: list[Pin]) -> int:
     start = time.monotonic()
     default = _STAGES_FOR_ANY_TREE if args.tree else STAGES
     chosen = args.stage or (["patches"] if args.patch else default)
-    jobs = list(stages.shared_jobs(chosen))
+    only_fixes = all(pin.tier is Tier.FIXES for pin in pins)
+    jobs = [] if only_fixes and not args.stage else list(stages.shared_jobs(chosen))
     if set(chosen) != {"scripts"}:
         for pin in pins:
             tree = args.tree or trees.patched(pin)
-            jobs += stages.pin_jobs(chosen, pin, tree, args.patch or ())
+            its = set(chosen)
+            if pin.tier is Tier.FIXES and not args.stage:
+                its &= set(stages.FOR_FIXES)
+            jobs += stages.pin_jobs(its, pin, tree, args.patch or ())
     if set(chosen) - {"lint", "scripts"}:
         with bootstrap.step("importing vLLM's libraries"):
             preload.libraries()

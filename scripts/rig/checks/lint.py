@@ -11,10 +11,10 @@ from collections import Counter
 from pathlib import Path
 
 from kvpatch.git import Git
+from kvpatch.maintainer.work import export_series
 from kvpatch.pins import Pin
 from kvpatch.series import split_name
 from kvpatch.stock import STOCK
-from kvpatch.work import export_series
 from rig.checks.changes import Change
 from rig.checks.jobs import Result
 from rig.paths import ROOT, SCRATCH, cache_dir

@@ -4,31 +4,35 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from kvpatch.pins import Pin
+from kvpatch.pins import Pin, Tier
 from rig import kernels, trees
 from rig.checks import lint, patches, pytests, upstream
 from rig.checks.jobs import Job, Result
+
+FOR_FIXES = ("lint", "core", "upstream", "patches")
 
 
 def shared_jobs(stages: Collection[str]) -> Iterator[Job]:
     if "lint" in stages:
         yield Job("lint", lint.check_ours, 20)
     if "scripts" in stages:
-        yield Job("scripts", partial(_suite, None, "tests/scripts", "tests/rig"), 90)
+        yield Job("scripts", partial(_suite, None, "tests/scripts"), 90)
 
 
 def pin_jobs(
     stages: Collection[str], pin: Pin, tree: Path, patch_names: Sequence[str]
 ) -> Iterator[Job]:
     """Yield the jobs for one pin, with `tree` as its patched tree."""
-    version = pin.version
+    version, full = pin.version, pin.tier is Tier.FULL
     if "lint" in stages:
         yield Job(f"lint {version}", partial(lint.check_series, pin, tree), 40)
     if "core" in stages:
-        yield Job(f"core {version}", partial(_suite, tree, "tests/v1/core"), 120)
+        # The other files test features.
+        tests = "tests/v1/core" if full else "tests/v1/core/test_shadow.py"
+        yield Job(f"core {version}", partial(_suite, tree, tests), 120)
     if "upstream" in stages:
         stock = trees.stock(pin)
-        for suite in upstream.SUITES:
+        for suite in upstream.SUITES if full else ["core"]:
             run = partial(upstream.check, suite, stock, tree)
             yield Job(f"upstream {version} {suite}", run, 60)
     if "patches" in stages:

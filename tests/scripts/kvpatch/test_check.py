@@ -3,13 +3,13 @@
 import pytest
 from tiny_vllm import STOCK, lines, write
 
-from kvpatch import commands
-from kvpatch.check import Finding, select_probes
 from kvpatch.errors import Exit
+from kvpatch.maintainer.releases import fits, render
 from kvpatch.pins import get_pin
+from kvpatch.prober import commands
+from kvpatch.prober.check import Finding, select_probes
 from kvpatch.probes import PROBES
 from kvpatch.probes.registry import Inconclusive, Kind, Result, crash, require
-from kvpatch.releases import fits, render
 
 CONFIG = """
 import dataclasses

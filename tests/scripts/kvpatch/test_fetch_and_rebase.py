@@ -9,9 +9,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 from tiny_vllm import NAMES, PATCHED, STOCK, git, holds, lines, sdist, snapshot, write
 
-from kvpatch import commands, fetch
-from kvpatch.check import Finding
+from kvpatch import fetch
 from kvpatch.errors import Exit
+from kvpatch.maintainer import commands
+from kvpatch.prober.check import Finding
 from kvpatch.probes.registry import Kind, Probe, Result
 
 
@@ -108,7 +109,7 @@ def test_a_clean_rebase_writes_the_pin(kvpatch, publish, findings, patches, home
     assert report["no_longer_needed"] == report["dropped"] == ["fix-pool"]
     assert report["unknown"] == ["feature"]
     row = patches.with_name("pins").read_text().splitlines()[-1]
-    assert row.split() == ["1.1.0", hashlib.sha256(release).hexdigest()]
+    assert row.split() == ["1.1.0", hashlib.sha256(release).hexdigest(), "full"]
     listed = kvpatch("list", "--pin", "1.1.0", "--json").json["patches"]
     assert [patch["name"] for patch in listed] == ["fix-core", "feature"]
     merged = {"vllm/core.py": lines("a", a8=5, a10=2, a25=2)}

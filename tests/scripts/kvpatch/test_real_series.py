@@ -6,17 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-from kvpatch.check import needless_patches, run_probes
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
-from kvpatch.pins import all_pins
+from kvpatch.installer.sandbox import files_at, sandbox
+from kvpatch.installer.survey import State, survey
+from kvpatch.maintainer.work import export_series, import_series
+from kvpatch.pins import Tier, all_pins
+from kvpatch.prober.check import needless_patches, run_probes
+from kvpatch.prober.verdict import severities_near, severity_of
 from kvpatch.probes import PROBES
 from kvpatch.probes.registry import Kind, Result
-from kvpatch.sandbox import files_at, sandbox
-from kvpatch.series import UPSTREAM_STATUS, all_names, closure, read_series
+from kvpatch.series import UPSTREAM_STATUS, Severity, all_names, closure, read_series
 from kvpatch.stock import STOCK, stock_repo
-from kvpatch.survey import State, survey
 from kvpatch.target import find_target
-from kvpatch.work import export_series, import_series
 
 PINS = all_pins()
 each_pin = pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin.version)
@@ -27,8 +28,8 @@ def imported(request, tmp_path_factory):
     """A pin whose patches were copied and imported, away from the developer's tree."""
     pin = request.param
     project = tmp_path_factory.mktemp("project")
-    folder = shutil.copytree(pin.folder, project / "patches" / pin.folder.name)
-    copy = replace(pin, folder=folder)
+    patches = shutil.copytree(pin.folder.parent, project / "patches")
+    copy = replace(pin, folder=patches / pin.folder.name)
     import_series(copy)
     yield copy
     shutil.rmtree(project)
@@ -73,7 +74,7 @@ def test_each_patch_applies_with_only_what_it_requires(pin):
 def test_the_series_lists_every_patch_file(pin):
     listed = {patch.path for patch in read_series(pin)}
     assert listed
-    assert listed == set(pin.folder.glob("*.patch"))
+    assert listed >= set(pin.folder.glob("*.patch"))
 
 
 @each_pin
@@ -86,6 +87,7 @@ def test_every_patch_is_well_formed(pin):
             assert re.match(r"(\[[^]]+\])+ \w", patch.subject), patch.name
             assert patch.description, patch.name
             assert patch.severity, patch.name
+            assert pin.tier is Tier.FULL or patch.kind == "fix", patch.name
             assert UPSTREAM_STATUS.fullmatch(patch.upstream_status or ""), patch.name
             assert not re.search(r"(?im)^(\S+-by|Patch-Name):", patch.body), patch.name
             assert f"\nFrom: {AUTHOR_NAME} <{AUTHOR_EMAIL}>\n".encode() in patch.data
@@ -97,12 +99,20 @@ def test_the_probes_tell_stock_from_patched(imported, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     names = all_names(read_series(imported))
     git, target = Git(imported.work_tree), find_target(imported.work_tree)
+    patched = run_probes(target, PROBES)
+    assert [f for f in patched if f.result is Result.UNKNOWN] == []
+    if imported.tier is Tier.FIXES:  # `scripts/test --all` sees each fail on stock.
+        severities = severities_near(imported)
+        for finding in patched:
+            worst = severity_of(finding.probe, severities) is Severity.WRONG_OUTPUT
+            if worst or names >= set(finding.probe.patches):
+                assert finding.as_patched, finding
+        return
+
     git("checkout", "--quiet", "--detach", STOCK)
     stock = run_probes(target, PROBES)
     git("checkout", "--quiet", "patched")
-    patched = run_probes(target, PROBES)
-
-    assert [f for f in stock + patched if f.result is Result.UNKNOWN] == []
+    assert [f for f in stock if f.result is Result.UNKNOWN] == []
     assert names.intersection(needless_patches(stock)) == set()
     for before, after in zip(stock, patched, strict=True):
         is_fault = after.probe.kind is Kind.FAULT

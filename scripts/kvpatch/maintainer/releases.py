@@ -13,15 +13,15 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from kvpatch.check import Finding, run_probes, select_probes
 from kvpatch.errors import KvpatchError, note
 from kvpatch.fetch import fetch_release
-from kvpatch.install import Install
+from kvpatch.installer.install import Install
+from kvpatch.installer.sandbox import read_file, sandbox
+from kvpatch.installer.survey import State, survey
 from kvpatch.pins import Pin, all_pins, patches_dir
+from kvpatch.prober.check import Finding, run_probes, select_probes
 from kvpatch.probes.registry import Kind, Result
-from kvpatch.sandbox import read_file, sandbox
 from kvpatch.series import closure, read_series
-from kvpatch.survey import State, survey
 from kvpatch.target import find_target
 
 RELEASES = [f"0.{minor}.0" for minor in range(28, 36)]

@@ -6,14 +6,15 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.git import Git, complaint, scratch_repo
 from kvpatch.pins import Pin
 from kvpatch.series import Patch
-from kvpatch.stock import stock_repo
+from kvpatch.stock import STOCK, commit_series, stock_repo
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,6 @@ class Sandbox:
         self.pin = pin
         self.series = series
         self._in_index: str | None = None
-        self._has_ancestors = False
         self._tried: dict[tuple[str, bytes, tuple[str, ...]], Attempt] = {}
         self._paths = {patch.name: self._touched_by(patch) for patch in series}
 
@@ -104,8 +104,7 @@ class Sandbox:
         flags = ["-R"] * reverse + ["--include=vllm/*"] * code_only
         attempt = self._apply(tree, patch, flags)
         if attempt.tree is None and three_way:
-            self._make_ancestors()
-            return self._apply(tree, patch, [*flags, "--3way"])
+            return self._apply(tree, self.mergeable[patch.name], [*flags, "--3way"])
         return attempt
 
     def _apply(self, tree: str, patch: Patch, flags: list[str]) -> Attempt:
@@ -136,30 +135,37 @@ class Sandbox:
             "mend that and run again",
         )
 
-    def _make_ancestors(self) -> None:
-        """Store each file as each patch expects it: a merge needs that as its base.
+    @cached_property
+    def mergeable(self) -> dict[str, Patch]:
+        """Each patch, with ids of files that are stored here: a merge needs that base.
 
-        A fork's history usually holds the release's files. A shallow clone's may
-        not, and then they come from the sdist.
+        A fork's history usually holds the release's files. A shallow clone's may not,
+        and a shared patch has another release's ids. Then the sdist gives the base.
         """
-        if self._has_ancestors:
-            return
-        if not self._replay_series():
-            with self.git.path("objects/info/alternates").open("a") as alternates:
-                alternates.write(f"{stock_repo(self.pin) / 'objects'}\n")
-            self._replay_series()
-        self._has_ancestors = True
+        if self._replay_series():
+            return {patch.name: patch for patch in self.series}
+        stock = stock_repo(self.pin)
+        with self.git.path("objects/info/alternates").open("ab") as alternates:
+            alternates.write(os.fsencode(stock / "objects") + b"\n")
+        tip = commit_series(self.git, self.series, Git(stock)("rev-parse", STOCK))
+        patches = {}
+        for depth, patch in enumerate(reversed(self.series)):
+            diff = self.git.raw(
+                *("diff-tree", "--patch", "--binary", "--full-index", "--no-commit-id"),
+                f"{tip}~{depth}",
+            )
+            head = patch.data.partition(b"\ndiff --git ")[0]
+            patches[patch.name] = replace(patch, data=head + b"\n" + diff)
+        return patches
 
     def _replay_series(self) -> bool:
         index = self.git.path("ancestor-index")
         git = self.git.with_env(GIT_INDEX_FILE=str(index))
-        complete = True
         for patch in self.series:
             for step in (f"--build-fake-ancestor={index}", "--cached"):
                 if git.attempt("apply", step, stdin=patch.data).returncode:
-                    complete = False
-                    break
-        return complete
+                    return False
+        return True
 
 
 @contextmanager

@@ -16,10 +16,9 @@ from typing import Any
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import replace_file
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
-from kvpatch.outcome import Outcome
-from kvpatch.pins import Pin
-from kvpatch.record import dump_record, load_record
-from kvpatch.sandbox import (
+from kvpatch.installer.outcome import Outcome
+from kvpatch.installer.record import dump_record, load_record
+from kvpatch.installer.sandbox import (
     Files,
     Sandbox,
     changed_files,
@@ -28,9 +27,10 @@ from kvpatch.sandbox import (
     sandbox,
     stage,
 )
+from kvpatch.installer.survey import State, Survey, survey
+from kvpatch.installer.swap import prune_folders, require_writable, swapping
+from kvpatch.pins import Pin
 from kvpatch.series import Patch
-from kvpatch.survey import State, Survey, survey
-from kvpatch.swap import prune_folders, require_writable, swapping
 from kvpatch.target import Target
 
 _PROJECT = {"NAME": AUTHOR_NAME, "EMAIL": AUTHOR_EMAIL}
@@ -170,12 +170,7 @@ class Checkout:
 
     def _prepare(self, dry_run: bool) -> None:
         """Undo a move that was cut short, then insist on a clean checkout."""
-        if operation := self.git.operation():
-            raise KvpatchError(
-                Exit.CONFLICT,
-                f"{self.root} is in the middle of `git {operation}`: "
-                "finish it with --continue, or give up with --abort",
-            )
+        self.git.refuse_operation()
         if (lock := self.index.with_suffix(".lock")).exists():
             raise KvpatchError(
                 Exit.CONFLICT,

@@ -3,14 +3,15 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
-from kvpatch import tables
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked, replace_file
 from kvpatch.git import Git, scratch_repo
+from kvpatch.maintainer.storage import choose_file, series_changes
 from kvpatch.pins import Pin
-from kvpatch.series import NAME, Patch, name_of, parse_patch, read_series, split_name
+from kvpatch.series import NAME, Patch, parse_patch, read_series, split_name
 from kvpatch.stock import BRANCH, STOCK, commit_series, open_tree
 
 _FORMAT_PATCH = (
@@ -44,15 +45,6 @@ def _mark_synced(git: Git, patches: list[Patch]) -> None:
     replace_file(git.path("kvpatch-sync"), json.dumps(asdict(sync)).encode())
 
 
-def _refuse_operation(git: Git) -> None:
-    if operation := git.operation():
-        raise KvpatchError(
-            Exit.CONFLICT,
-            f"{git.cwd} is in the middle of `git {operation}`: "
-            "finish it with --continue, or give up with --abort",
-        )
-
-
 def import_series(pin: Pin, *, force: bool = False) -> Path:
     """Bring .work/v<pin> up to date with the series, and return it.
 
@@ -66,7 +58,7 @@ def import_series(pin: Pin, *, force: bool = False) -> Path:
         git = open_tree(pin, tree)
         if force and (operation := git.operation()):
             git(operation, "--quit")
-        _refuse_operation(git)
+        git.refuse_operation()
         sync, head = _last_sync(git), git("rev-parse", "HEAD")
         edited = bool(git.edited_files())
         if sync.digest == _digest(patches) and not force:
@@ -86,10 +78,13 @@ def import_series(pin: Pin, *, force: bool = False) -> Path:
     return tree
 
 
-def export_series(pin: Pin, *, check: bool = False, force: bool = False) -> list[Path]:
+def export_series(
+    pin: Pin, *, check: bool = False, force: bool = False, share: bool = False
+) -> list[Path]:
     """Write the commits in .work/v<pin> as the series; return the files that change.
 
-    With `check`, nothing is written.
+    With `check`, nothing is written. With `share`, a fixes-only release gives up
+    each file of its own for which another release's will do.
     """
     tree = pin.work_tree
     if not (tree / ".git").exists():
@@ -99,11 +94,11 @@ def export_series(pin: Pin, *, check: bool = False, force: bool = False) -> list
         )
     with locked(tree.parent):
         git = Git(tree)
-        _refuse_operation(git)
+        git.refuse_operation()
         if git.edited_files():
             note(f"{tree} has uncommitted edits, which are not exported")
-        patches = _format_commits(git, pin.folder)
-        changes = _changes(pin.folder, patches)
+        patches = _format_commits(git, pin, share)
+        changes = series_changes(pin.folder, patches)
         if check:
             return list(changes)
         if (
@@ -122,11 +117,13 @@ def export_series(pin: Pin, *, check: bool = False, force: bool = False) -> list
                 path.unlink()
             else:
                 replace_file(path, data)
+            if path.parent != pin.folder and path.suffix == ".patch":
+                note(f"other releases keep the old text of {path.stem}, in {path}")
         _mark_synced(git, patches)
     return list(changes)
 
 
-def _format_commits(git: Git, folder: Path) -> list[Patch]:
+def _format_commits(git: Git, pin: Pin, share: bool) -> list[Patch]:
     """Turn stock..HEAD into patches that depend on trees and messages alone."""
     if git("rev-list", "--merges", f"{STOCK}..HEAD"):
         raise KvpatchError(
@@ -153,11 +150,13 @@ def _format_commits(git: Git, folder: Path) -> list[Patch]:
                     stdin=clean.raw("stripspace", stdin=message.encode()),
                 )
                 data = clean.raw(*_FORMAT_PATCH, plain)
-                patches[name] = parse_patch(folder / f"{name}.patch", data)
+                patches[name] = parse_patch(pin.folder / f"{name}.patch", data)
                 if patches[name].message.split() != message.split():
                     problem = "has a line that git am reads as a diff: indent it"
                 elif late := set(patches[name].requires) - set(patches):
                     problem = f"requires {min(late)}, which is not before it: reword it"
+                fits = partial(_makes, clean, commit)
+                patches[name] = choose_file(pin, patches[name], fits, share)
             if problem:
                 raise KvpatchError(
                     Exit.CONFLICT,
@@ -166,28 +165,8 @@ def _format_commits(git: Git, folder: Path) -> list[Patch]:
     return list(patches.values())
 
 
-def _changes(folder: Path, patches: list[Patch]) -> dict[Path, bytes | None]:
-    """Return the new content of each file that must change; None deletes it."""
-    series = folder / "series"
-    comments: dict[str, list[str]] = {}
-    pending: list[str] = []
-    for line in tables.read_lines(series):
-        pending.append(line)
-        if row := tables.content(line):
-            comments[name_of(row)], pending = pending, []
-
-    changes: dict[Path, bytes | None] = {
-        patch.path: patch.data
-        for patch in patches
-        if not patch.path.exists() or patch.path.read_bytes() != patch.data
-    }
-    names = [patch.name for patch in patches]
-    if names != list(comments):
-        # Each name keeps the comments above and beside it.
-        lines = [line for n in names for line in comments.get(n, [f"{n}.patch"])]
-        changes[series] = "".join(f"{line}\n" for line in lines + pending).encode()
-    for name in comments:
-        path = folder / f"{name}.patch"
-        if name not in names and NAME.fullmatch(name) and path.exists():
-            changes[path] = None
-    return changes
+def _makes(git: Git, commit: str, patch: Patch) -> bool:
+    """Whether the patch turns the commit's parent into its tree."""
+    git("read-tree", f"{commit}^")
+    git.attempt("apply", "--cached", stdin=patch.data)
+    return git.attempt("diff-index", "--cached", "--quiet", commit).returncode == 0

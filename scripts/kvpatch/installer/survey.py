@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from kvpatch.sandbox import Sandbox
+from kvpatch.installer.sandbox import Sandbox
 from kvpatch.series import Patch
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.outcome import Outcome
+from kvpatch.installer.outcome import Outcome
+from kvpatch.installer.record import dump_record, load_record
+from kvpatch.installer.sandbox import File, Files, Sandbox, read_file, sandbox
+from kvpatch.installer.survey import State, Survey, survey
+from kvpatch.installer.swap import Swap, prune_folders, require_writable, swapping
 from kvpatch.pins import Pin
-from kvpatch.record import dump_record, load_record
-from kvpatch.sandbox import File, Files, Sandbox, read_file, sandbox
 from kvpatch.series import Patch, all_names, closure, named
-from kvpatch.survey import State, Survey, survey
-from kvpatch.swap import Swap, prune_folders, require_writable, swapping
 from kvpatch.target import Target
 
 

@@ -12,8 +12,6 @@ from kvpatch.series import read_series, split_name
 from kvpatch.stock import BRANCH, STOCK, commit_series, open_tree, stock_repo
 from kvpatch.tables import read_lines
 
-_OLD_STOCK = "refs/kvpatch/old-stock"
-
 
 @dataclass(frozen=True)
 class Rebase:
@@ -37,7 +35,7 @@ def start_pin(old: Pin, version: str, sha256: str | None = None) -> Pin:
         )
     listed = next((pin for pin in all_pins() if pin.version == version), None)
     sdist = fetch_release(version, listed.sha256 if listed else sha256)
-    new = replace(new, sha256=sha256_of(sdist))
+    new = listed or replace(new, sha256=sha256_of(sdist))
     tree.parent.mkdir(exist_ok=True)
     with locked(tree.parent):
         git = open_tree(new, tree)
@@ -51,9 +49,21 @@ def start_pin(old: Pin, version: str, sha256: str | None = None) -> Pin:
         new.folder.mkdir(exist_ok=True)
         if not listed:
             table = new.folder.with_name("pins")
-            rows = [*read_lines(table), f"{version}  {new.sha256}"]
+            rows = [*read_lines(table), f"{version}  {new.sha256}  {new.tier.value}"]
             replace_file(table, "".join(f"{row}\n" for row in rows).encode())
     return new
+
+
+def fetch_stock(git: Git, pin: Pin) -> str:
+    """Bring another pin's release into a tree's repository, and return its ref."""
+    ref = f"refs/kvpatch/stock-{pin.version}"
+    git("fetch", "--quiet", "--no-tags", stock_repo(pin), f"+{STOCK}:{ref}")
+    return ref
+
+
+def committed_names(git: Git) -> set[str | None]:
+    messages = git("log", "-z", "--format=%B", f"{STOCK}..HEAD").split("\0")
+    return {split_name(message)[0] for message in messages}
 
 
 def rebase_series(old: Pin, new: Pin) -> Rebase:
@@ -61,10 +71,10 @@ def rebase_series(old: Pin, new: Pin) -> Rebase:
     series = read_series(old)
     git = Git(new.work_tree)
     with locked(git.cwd.parent):
-        git("fetch", "--quiet", "--no-tags", stock_repo(old), f"+{STOCK}:{_OLD_STOCK}")
-        tip = commit_series(git, series, base=_OLD_STOCK)
+        base = fetch_stock(git, old)
+        tip = commit_series(git, series, base)
         git("checkout", "--quiet", "-B", BRANCH, tip)
-        result = git.attempt("rebase", "--merge", "--onto", STOCK, _OLD_STOCK)
+        result = git.attempt("rebase", "--merge", "--onto", STOCK, base)
         stopped_at = None
         if result.returncode:
             if not git.resolve("REBASE_HEAD"):
@@ -74,9 +84,7 @@ def rebase_series(old: Pin, new: Pin) -> Rebase:
                     f"mend that, delete {git.cwd} and run again",
                 )
             stopped_at = split_name(git("log", "-1", "--format=%B", "REBASE_HEAD"))[0]
-        messages = git("log", "-z", "--format=%B", f"{STOCK}..HEAD").split("\0")
-        conflicts = git("diff", "--name-only", "--diff-filter=U").splitlines()
-    kept = {split_name(message)[0] for message in messages}
+        kept, conflicts = committed_names(git), git.unmerged_files()
     names = [patch.name for patch in series]
     done = names[: names.index(stopped_at)] if stopped_at else names
     return Rebase(stopped_at, conflicts, [name for name in done if name not in kept])

@@ -71,7 +71,7 @@ def run_probes(
     with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
         report = Path(folder, "report")
         report.touch()
-        package = Path(__file__).with_name("__init__.py")
+        package = Path(__file__).parents[1] / "__init__.py"
         command = [target.python, "-c", _BOOTSTRAP, str(package), str(target.root)]
         try:
             result = subprocess.run(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import write_new
-from kvpatch.sandbox import File
+from kvpatch.installer.sandbox import File
 
 
 class Swap:

@@ -8,8 +8,8 @@ import tarfile
 import pytest
 
 from kvpatch.git import Git
+from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Pin
-from kvpatch.work import export_series, import_series
 from rig.paths import SCRIPTS
 
 CODE = "vllm/__init__.py"

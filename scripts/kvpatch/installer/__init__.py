@@ -1,0 +1,1 @@
+"""`list`, `apply`, `status` and `revert`: patching a user's vLLM."""

@@ -1,0 +1,150 @@
+"""What each of the installer's commands does, and its report."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.files import locked
+from kvpatch.installer.checkout import Checkout
+from kvpatch.installer.install import Install
+from kvpatch.installer.outcome import Outcome
+from kvpatch.installer.survey import State
+from kvpatch.pins import Pin, Tier, all_pins, get_pin
+from kvpatch.report import Report, about, columns, title
+from kvpatch.series import Patch, read_series, require_series, with_requirements
+from kvpatch.target import Target, find_target
+
+
+@contextmanager
+def _opened(args: Namespace) -> Iterator[tuple[Target, Install | Checkout]]:
+    target = find_target(args.path, args.python)
+    with locked(target.package):
+        yield target, Checkout(target) if target.is_checkout else Install(target)
+
+
+def _pin(args: Namespace, target: Target, tree: Install | Checkout) -> Pin:
+    version = args.pin or tree.recorded_pin()
+    return get_pin(version) if version else target.pin()
+
+
+def _patches(pin: Pin, only: Sequence[str]) -> tuple[list[Patch], list[Patch]]:
+    """Return the pin's series, and the part of it that --only asks for."""
+    series = require_series(pin)
+    return series, with_requirements(series, only) if only else series
+
+
+def list_patches(args: Namespace) -> Report:
+    pin = get_pin(args.pin)
+    series = read_series(pin)
+    scope = "fixes only" if pin.tier is Tier.FIXES else "fixes and features"
+    lines = [f"Patches for vLLM {pin.version} ({scope}), in order:"]
+    for patch in series:
+        lines += ["", patch.name, f"    {patch.subject}"]
+        if patch.severity:
+            lines.append(f"    severity: {patch.severity.value}")
+        lines.append(f"    upstream: {patch.upstream_status or 'not stated'}")
+        if patch.requires:
+            lines.append(f"    requires: {', '.join(patch.requires)}")
+        if patch.replaces:
+            lines.append(f"    replaces: {', '.join(patch.replaces)}")
+    patches = [
+        {
+            "name": patch.name,
+            "subject": patch.subject,
+            "description": patch.description,
+            "upstream_status": patch.upstream_status,
+            "kind": patch.kind,
+            "severity": patch.severity,
+            "requires": patch.requires,
+            "replaces": patch.replaces,
+            "file": str(patch.path),
+        }
+        for patch in series
+    ]
+    pins = [{"pin": other.version, "tier": other.tier.value} for other in all_pins()]
+    lines += ["", "Releases, for --pin:"]
+    lines += columns([("  ", other["pin"], other["tier"]) for other in pins])
+    fields = {"pin": pin.version, "tier": pin.tier.value, "pins": pins}
+    return Report(lines, fields | {"patches": patches})
+
+
+def apply(args: Namespace) -> Report:
+    with _opened(args) as (target, tree):
+        pin = _pin(args, target, tree)
+        series, wanted = _patches(pin, args.only)
+        if isinstance(tree, Checkout):
+            outcome = tree.apply(
+                pin, series, wanted, dry_run=args.dry_run, signoff=args.signoff
+            )
+        elif args.signoff:
+            raise KvpatchError(
+                Exit.USAGE,
+                f"{target.root} is not a git checkout, so there is no commit to sign: "
+                "leave out --signoff",
+            )
+        else:
+            outcome = tree.apply(
+                pin, series, wanted, dry_run=args.dry_run, force=args.force
+            )
+    verb = "would apply" if args.dry_run else "applied"
+    rows = [("already applied", name) for name in outcome.unchanged]
+    rows += [(verb, name) for name in outcome.changed]
+    fields = {
+        "pin": pin.version,
+        "applied": outcome.changed,
+        "already_applied": outcome.unchanged,
+    }
+    return _outcome_report(target, outcome, args.dry_run, rows, fields)
+
+
+def revert(args: Namespace) -> Report:
+    with _opened(args) as (target, tree):
+        if isinstance(tree, Checkout):
+            pin = _pin(args, target, tree)
+            outcome = tree.revert(pin, read_series(pin), dry_run=args.dry_run)
+        else:
+            outcome = tree.revert(dry_run=args.dry_run, force=args.force)
+    verb = "would revert" if args.dry_run else "reverted"
+    rows = [(verb, name) for name in outcome.changed]
+    rows += [("kept (your own commit)", name) for name in outcome.unchanged]
+    fields = {"reverted": outcome.changed, "kept": outcome.unchanged}
+    return _outcome_report(target, outcome, args.dry_run, rows, fields)
+
+
+def _outcome_report(
+    target: Target,
+    outcome: Outcome,
+    dry_run: bool,
+    rows: Sequence[Sequence[str]],
+    fields: dict[str, Any],
+) -> Report:
+    count = len(outcome.files)
+    summary = (
+        f"{count} file{'s' * (count != 1)} {'would change' if dry_run else 'changed'}"
+    )
+    return Report(
+        [title(target), *columns(rows), summary],
+        {**about(target), **fields, "files": outcome.files, "dry_run": dry_run},
+    )
+
+
+def status(args: Namespace) -> Report:
+    with _opened(args) as (target, tree):
+        pin = _pin(args, target, tree)
+        verdicts = tree.status(pin, *_patches(pin, args.only)).verdicts
+    if tree.interrupted:
+        note("a run was cut short: `kvpatch apply` or `kvpatch revert` puts it right")
+    rows = [(v.state.value, v.patch.name, v.detail) for v in verdicts]
+    fields = {
+        "pin": pin.version,
+        "interrupted": tree.interrupted,
+        "patches": [{"name": n, "state": s, "detail": d} for s, n, d in rows],
+    }
+    complete = all(verdict.state is State.APPLIED for verdict in verdicts)
+    return Report(
+        [f"{title(target)}, series {pin.version}", *columns(rows)],
+        about(target) | fields,
+        Exit.OK if complete else Exit.DIFFERS,
+    )

@@ -1,0 +1,1 @@
+"""`import`, `export`, `rebase` and `backport`: editing the series."""

@@ -1,0 +1,136 @@
+"""Carry patches from one release's series to another's."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.files import locked
+from kvpatch.git import Git, complaint
+from kvpatch.maintainer.rebase import committed_names, fetch_stock, start_pin
+from kvpatch.maintainer.work import export_series, import_series
+from kvpatch.pins import Pin, Tier, all_pins, get_pin, patches_dir, pins_near
+from kvpatch.series import Patch, Severity, name_of, read_series
+from kvpatch.stock import commit_series
+
+
+class Step(str, Enum):
+    PICKED = "picked"
+    PRESENT = "already in the series"
+    UPSTREAM = "already in the release"
+    CONFLICT = "conflict"
+    NOT_TRIED = "not tried"
+
+
+@dataclass(frozen=True)
+class Backport:
+    pin: Pin
+    name: str
+    step: Step
+    conflicts: list[str] = field(default_factory=list)
+
+
+def backport_patches(
+    names: Sequence[str], version: str, source: Pin | None = None
+) -> list[Backport]:
+    """Put the patches on top of a release's series, up to the first conflict.
+
+    Each comes from `source`, or else from the nearest release that has it. A
+    release with no series yet gets one, for fixes only.
+    """
+    names = [name_of(name) for name in names]
+    for name in names:
+        _find(name, [source] if source else all_pins())
+    if version.removeprefix("v") not in [pin.version for pin in all_pins()]:
+        start_pin(replace(get_pin(), tier=Tier.FIXES), version)
+    pin = get_pin(version)
+    git = Git(import_series(pin))
+    if edited := git.edited_files():
+        raise KvpatchError(
+            Exit.CONFLICT,
+            f"{git.cwd} has uncommitted changes ({edited[0]}): "
+            "commit or stash them first",
+        )
+    return list(_carry(git, pin, names, [source] if source else pins_near(pin)))
+
+
+def _carry(
+    git: Git, pin: Pin, names: Sequence[str], sources: Sequence[Pin]
+) -> Iterator[Backport]:
+    export_series(pin)  # A conflict may have been resolved since the last run.
+    for number, name in enumerate(names, 1):
+        if name in committed_names(git):
+            yield Backport(pin, name, Step.PRESENT)
+            continue
+        with locked(git.cwd.parent):
+            step = _pick(git, pin, *_find(name, sources))
+        yield Backport(pin, name, step, git.unmerged_files())
+        if step is Step.CONFLICT:
+            yield from (Backport(pin, n, Step.NOT_TRIED) for n in names[number:])
+            return
+        export_series(pin)
+
+
+def _find(name: str, sources: Sequence[Pin]) -> tuple[Pin, list[Patch]]:
+    """Return the first source that has the patch, and its series up to the patch."""
+    for source in sources:
+        series = read_series(source)
+        for count, patch in enumerate(series, 1):
+            if patch.name == name:
+                return source, series[:count]
+    raise KvpatchError(
+        Exit.USAGE,
+        f"there is no patch {name!r} to take: `kvpatch list --pin VERSION` "
+        "gives the names",
+    )
+
+
+def _pick(git: Git, pin: Pin, source: Pin, prefix: Sequence[Patch]) -> Step:
+    *earlier, patch = prefix
+    if pin.tier is Tier.FIXES and patch.severity is Severity.FEATURE:
+        raise KvpatchError(
+            Exit.USAGE,
+            f"{patch.name} is a feature, and {pin.version} takes fixes only: leave "
+            f"it out, or change the tier in {patches_dir() / 'pins'} to `full`",
+        )
+    note(f"taking {patch.name} from {source.version} to {pin.version}")
+    patch = _requiring_only(patch, committed_names(git))
+    commit = commit_series(git, [*earlier, patch], fetch_stock(git, source))
+    result = git.attempt("-c", "merge.conflictStyle=diff3", "cherry-pick", commit)
+    if result.returncode == 0:
+        return Step.PICKED
+    if git.unmerged_files():
+        return Step.CONFLICT
+    if not git.operation():
+        raise KvpatchError(
+            Exit.ENVIRONMENT,
+            f"git cherry-pick failed in {git.cwd} ({complaint(result)}): "
+            "mend that and run again",
+        )
+    git("cherry-pick", "--skip")  # It would change nothing.
+    return Step.UPSTREAM
+
+
+def _requiring_only(patch: Patch, present: set[str | None]) -> Patch:
+    """The release may have a required fix already. The patch's tests will tell."""
+    kept = [name for name in patch.requires if name in present]
+    if kept == patch.requires:
+        return patch
+    missing = [name for name in patch.requires if name not in kept]
+    note(f"trying it without {', '.join(missing)}, which it requires there")
+    body = re.sub(r"(?m)^Requires:.*\n?", "", patch.body).strip()
+    trailer = f"Requires: {', '.join(kept)}" if kept else ""
+    message = replace(patch, body=body).message_with(trailer)
+    return replace(patch, body=message.partition("\n\n")[2].strip())
+
+
+def run_tests(backports: Sequence[Backport]) -> bool:
+    """Whether each patch's tests fail without it and pass with it, on its release."""
+    options = [f"--pin={version}" for version in {b.pin.version for b in backports}]
+    options += [f"--patch={name}" for name in {b.name for b in backports}]
+    command = [sys.executable, str(patches_dir().parent / "scripts/test")]
+    # Its output goes to stderr, so that stdout holds only the result.
+    return subprocess.run([*command, *sorted(options)], stdout=2).returncode == 0

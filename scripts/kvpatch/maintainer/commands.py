@@ -1,0 +1,116 @@
+"""What each of the maintainer's commands does, and its report."""
+
+from argparse import Namespace
+
+from kvpatch.errors import Exit, note
+from kvpatch.fetch import sdist_path
+from kvpatch.maintainer.backport import Step, backport_patches, run_tests
+from kvpatch.maintainer.rebase import rebase_series, start_pin
+from kvpatch.maintainer.work import export_series, import_series
+from kvpatch.pins import get_pin
+from kvpatch.prober.check import needless_patches, run_probes, select_probes
+from kvpatch.probes.registry import Result
+from kvpatch.report import Report, columns
+from kvpatch.series import require_series
+from kvpatch.target import find_target
+
+
+def fetch(args: Namespace) -> Report:
+    return Report([str(sdist_path(get_pin(args.pin)))])
+
+
+def import_(args: Namespace) -> Report:
+    return Report([str(import_series(get_pin(args.pin), force=args.force))])
+
+
+def export(args: Namespace) -> Report:
+    changed = export_series(
+        get_pin(args.pin),
+        check=args.check,
+        force=args.force,
+        share=getattr(args, "share", False),
+    )
+    if changed and args.check:
+        note("these files differ from an export: run `kvpatch export`")
+    code = Exit.DIFFERS if changed and args.check else Exit.OK
+    return Report([str(path) for path in changed], code=code)
+
+
+def rebase(args: Namespace) -> Report:
+    old = get_pin(args.pin)
+    names = [patch.name for patch in require_series(old)]
+    new = start_pin(old, args.version, args.sha256)
+    tree = new.work_tree
+    note(f"running the probes on stock {new.version}")
+    findings = run_probes(find_target(tree, args.python), select_probes(()))
+    needless = [name for name in names if name in needless_patches(findings)]
+    judged = {
+        name
+        for finding in findings
+        if finding.result is not Result.UNKNOWN and not finding.as_patched
+        for name in finding.probe.patches
+    }
+    unknown = [name for name in names if name not in {*needless, *judged}]
+    result = rebase_series(old, new)
+
+    rows = [("no longer needed", name) for name in needless]
+    rows += [("check can't tell", name) for name in unknown]
+    rows += [("dropped (already upstream)", name) for name in result.dropped]
+    lines = columns(rows)
+    if result.stopped_at:
+        lines += [
+            f"{result.stopped_at} conflicts in {', '.join(result.conflicts)}.",
+            f"In {tree}, resolve it and run `git rebase --continue` (or --skip).",
+            f"Then run `kvpatch export --pin {new.version}`.",
+        ]
+    else:
+        export_series(new)
+        lines.append(f"Wrote {new.folder}.")
+    fields = {
+        "pin": new.version,
+        "path": str(tree),
+        "no_longer_needed": needless,
+        "unknown": unknown,
+        "dropped": result.dropped,
+        "stopped_at": result.stopped_at,
+        "conflicts": result.conflicts,
+    }
+    return Report(lines, fields, Exit.CONFLICT if result.stopped_at else Exit.OK)
+
+
+def backport(args: Namespace) -> Report:
+    source = get_pin(args.pin) if args.pin else None
+    names = list(dict.fromkeys(args.names))
+    done = [b for to in args.to for b in backport_patches(names, to, source)]
+    carried = [b for b in done if b.step in (Step.PICKED, Step.PRESENT)]
+    passed = run_tests(carried) if carried and not args.no_test else None
+
+    lines = columns([(b.pin.version, b.step.value, b.name) for b in done])
+    code = Exit.OK
+    if passed:
+        lines.append("Their tests fail without them and pass with them.")
+    elif passed is not None:
+        code = Exit.DIFFERS
+        lines.append(
+            "Tests failed, as shown above. Mend or drop the commit in .work/v<VERSION>,"
+            " and run `kvpatch export --pin VERSION`."
+        )
+    for stopped in (b for b in done if b.step is Step.CONFLICT):
+        code = Exit.CONFLICT
+        lines += [
+            f"{stopped.name} conflicts in {', '.join(stopped.conflicts)}.",
+            (
+                f"In {stopped.pin.work_tree}, resolve it and run "
+                "`git cherry-pick --continue`. Then run this command again."
+            ),
+        ]
+    backports = [
+        {
+            "pin": b.pin.version,
+            "name": b.name,
+            "result": b.step.value,
+            "conflicts": b.conflicts,
+        }
+        for b in done
+    ]
+    return Report(lines, {"backports": backports, "tests_passed": passed}, code)

@@ -1,0 +1,1 @@
+"""`check`: running the probes on a vLLM, and judging what they find."""

@@ -1,0 +1,34 @@
+"""What a command prints."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvpatch.errors import Exit
+from kvpatch.target import Target
+
+
+@dataclass(frozen=True)
+class Report:
+    lines: list[str]
+    fields: dict[str, Any] = field(default_factory=dict)
+    """What --json prints instead of the lines."""
+    code: Exit = Exit.OK
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def about(target: Target) -> dict[str, Any]:
+    return {
+        "path": str(target.root),
+        "kind": "checkout" if target.is_checkout else "install",
+        "version": target.version(),
+    }
+
+
+def title(target: Target) -> str:
+    place = "the git checkout " if target.is_checkout else ""
+    return f"vLLM {target.version() or '(version unknown)'} in {place}{target.root}"
