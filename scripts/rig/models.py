@@ -1,4 +1,4 @@
-"""Tiny float32 models with random weights and no tokenizer, for the CPU engine."""
+"""Tiny float32 models with random weights, and a tokenizer, for the CPU engine."""
 
 import hashlib
 import json
@@ -71,17 +71,27 @@ MODELS: dict[str, dict[str, Any]] = {
     },
 }
 
+_SPECIAL_TOKENS = ("<pad>", "<start>", "<end>", "<system>", "<user>", "<assistant>")
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<{{ message.role }}>{{ message.content }}<end>"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
 
 def build(name: str, **changes: Any) -> Path:
     """Return the folder of a model, with `changes` to its config; cached."""
     fields = {**MODELS[name], **changes}
-    key = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    recipe = json.dumps([fields, _SPECIAL_TOKENS, CHAT_TEMPLATE], sort_keys=True)
+    key = hashlib.sha256(recipe.encode()).hexdigest()
     folder = cache_dir() / "models" / f"{name}-{key[:12]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(folder.parent):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 _write(fields, Path(scratch, name))
+                write_tokenizer(Path(scratch, name))
                 Path(scratch, name).rename(folder)
     return folder
 
@@ -96,3 +106,27 @@ def _write(fields: dict[str, Any], folder: Path) -> None:
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(
         folder
     )
+
+
+def write_tokenizer(folder: Path) -> None:
+    """Give each character a token, so that any reply encodes to the ids it came from.
+
+    The characters are ASCII and then letters from U+0100 on. Others become `?`.
+    """
+    from tokenizers import Tokenizer, decoders, models
+
+    characters = ["\n", *map(chr, range(32, 127)), *map(chr, range(256, 1024))]
+    tokens = [*_SPECIAL_TOKENS, *characters][:VOCABULARY]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "pad_token": "<pad>",
+        "bos_token": "<start>",
+        "eos_token": "<end>",
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -1,0 +1,107 @@
+"""Groups requests into conversations where a trace doesn't, and samples those."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from kvpatch.traffic.records import Blocks, Chat, Record
+
+# Prompts that part ways this often at one place are strangers with a common opening,
+# such as a system prompt. Fewer are one conversation's retries and edits.
+_LEAST_FORKS = 4
+_PIECE = 256
+"""The characters or token ids that are compared at a time."""
+
+
+def _pieces(record: Record) -> Iterator[tuple[object, int]]:
+    """Yield each piece of a prompt, and how far it falls short of a whole one."""
+    prompt = record.prompt
+    if isinstance(prompt, Blocks):
+        for count, name in enumerate(prompt.ids, 1):
+            yield name, max(count * prompt.block_size - prompt.length, 0)
+    elif isinstance(prompt, Chat):
+        for message in prompt.messages:
+            yield message["content"], 0
+    else:
+        for start in range(0, len(prompt), _PIECE):
+            piece = tuple(prompt[start : start + _PIECE])
+            yield piece, _PIECE - len(piece)
+
+
+def prefixes(record: Record) -> Iterator[tuple[int, int, int]]:
+    """For each piece: a key of the text before it and with it, and its shortfall."""
+    key = hash(record.scope)
+    for piece, shortfall in _pieces(record):
+        parent, key = key, hash((key, piece))
+        yield parent, key, shortfall
+
+
+class Conversations:
+    """A conversation is the requests that agree just past their common opening."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._last_shortfall: dict[int, int] = {}
+        self._forks: Counter[int] = Counter()
+        self._ends: list[int | tuple[int]] = []
+
+    def add(self, record: Record) -> None:
+        if record.session is not None:
+            self._ends.append((record.session,))
+            return
+        key = 0
+        for parent, key, shortfall in prefixes(record):
+            if key not in self._parents:
+                self._parents[key] = parent
+                # A piece that is longer than the last one here may be that one, grown.
+                if shortfall >= self._last_shortfall.get(parent, shortfall + 1):
+                    self._forks[parent] += 1
+                self._last_shortfall[parent] = shortfall
+        self._ends.append(key)
+
+    def is_opening(self, key: int) -> bool:
+        return self._forks[key] >= _LEAST_FORKS
+
+    def numbers(self) -> list[int]:
+        """Return the conversation of each request added, numbered as they start."""
+        firsts: dict[int, int] = {}
+        numbers: dict[object, int] = {}
+        keys = (
+            e if isinstance(e, tuple) else self._first(e, firsts) for e in self._ends
+        )
+        return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+    def _first(self, key: int, firsts: dict[int, int]) -> int:
+        """Return the first piece after the last common opening that leads to `key`."""
+        path = [key]
+        while key not in firsts:
+            parent = self._parents.get(key)
+            if parent is None or parent not in self._parents or self.is_opening(parent):
+                break
+            key = parent
+            path.append(key)
+        first = firsts.get(key, key)
+        firsts.update(dict.fromkeys(path, first))
+        return first
+
+
+def sample(
+    conversations: Sequence[int], budget: float, costs: Sequence[float] | None = None
+) -> list[int]:
+    """Return the indices of whole conversations' requests that fit the budget.
+
+    A request costs 1 unless `costs` says otherwise. The choice is the same on
+    every run. The last conversation chosen is cut short, so that long ones are as
+    likely to be in the sample as short ones.
+    """
+    members: Mapping[int, list[int]] = {number: [] for number in conversations}
+    for index, number in enumerate(conversations):
+        members[number].append(index)
+    chosen: list[int] = []
+    for indices in random.Random(0).sample(list(members.values()), len(members)):
+        for index in indices:
+            budget -= costs[index] if costs else 1
+            if budget < 0 and chosen:
+                return sorted(chosen)
+            chosen.append(index)
+    return sorted(chosen)
