@@ -7,7 +7,7 @@ from benchmark import hits, workloads
 from benchmark.report import Table
 from benchmark.sides import NO_UNIT, PATCHED, STOCK, Side, Sides
 from benchmark.traffic import Call, Workload
-from rig.layout import Layout
+from kvpatch.sim import Layout
 
 # Chat is mostly decode, and a resend mostly lookup and prefill.
 WORKLOADS = ("chat", "resend")

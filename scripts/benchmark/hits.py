@@ -10,7 +10,7 @@ from benchmark.inputs import BadInput
 from benchmark.sides import NO_UNIT, PATCHED, STOCK, Side, Sides
 from benchmark.traffic import Workload
 from kvpatch.files import replace_file
-from rig.layout import Layout
+from kvpatch.sim import Layout
 from rig.paths import SCRIPTS
 
 # Blocks that one call may leave in a group besides its pages: copies and states.
@@ -161,8 +161,9 @@ def _start(
 def _key(sweep: Sweep, layout: Layout) -> str:
     inputs = f"{sweep.workload.digest} {sweep.full_pool} {layout}"
     digest = hashlib.sha256(inputs.encode())
-    for code in ("benchmark/driver", "rig/adapter/requests", "rig/adapter/scheduling"):
-        digest.update((SCRIPTS / f"{code}.py").read_bytes())
+    for code in ("benchmark/driver.py", "kvpatch/sim/*.py"):
+        for path in sorted(SCRIPTS.glob(code)):
+            digest.update(path.read_bytes())
     return f"{digest.hexdigest()[:32]}.json"
 
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from benchmark.inputs import BadInput, numbered_lines
-from rig.layout import Group, Kind, Layout
+from kvpatch.sim import Group, Layout
 
 BUILT_IN = {
     "swa-128": "full page=128; swa page=128 window=1024; unit=16",
@@ -27,7 +27,7 @@ FOR_TRACES = ("dflash-1648", "hybrid-4544", "dflash-4608")
 DENSE_BY_DEFAULT = ("0.28.0",)
 """The pins whose retention is dense unless it is set."""
 
-_KINDS = get_args(Kind)
+_KINDS = ("full", "mla", "swa", "dflash", "mamba")
 _SLIDING = ("swa", "dflash")
 # Name -> the least value, or None for a switch.
 _GROUP_FIELDS: dict[str, int | None] = {

@@ -7,7 +7,7 @@ from benchmark import hits
 from benchmark.report import Table
 from benchmark.sides import PATCHED, STOCK, Sides
 from benchmark.traffic import Call, Workload
-from rig.layout import Layout
+from kvpatch.sim import Layout
 
 LENGTHS = (100_000, 1_000_000)
 

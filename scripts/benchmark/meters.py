@@ -1,7 +1,4 @@
-"""Times and weighs the real scheduler.
-
-Importing this imports vLLM, so only a `Side`'s process does.
-"""
+"""Times and weighs the real scheduler, in a `Side`'s process."""
 
 import cProfile
 import gc
@@ -13,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from benchmark.driver import Driver, Hasher, tokens_of
+from benchmark.driver import Driver, tokens_of
 from benchmark.traffic import Call
-from rig.adapter import requests
-from rig.layout import Layout
+from kvpatch.sim import Layout
+from kvpatch.sim.simulator import Hasher
 
 Batches = Sequence[Sequence[Call]]
 _LOOKUPS = 5
@@ -60,7 +57,7 @@ def _send(driver: Driver, batch: Sequence[Call], hasher: Hasher) -> None:
     """Send the calls at once, and run them to their end."""
     with _frozen_heap():
         for call in batch:
-            driver.add(call, tokens_of(call), hasher)
+            driver.send(call, tokens_of(call), hasher)
         driver.drain()
 
 
@@ -109,11 +106,13 @@ def peak_bytes(layout: Layout, batches: Batches, full_pool: bool) -> int:
 def metadata(layout: Layout, batches: Batches, full_pool: bool) -> tuple[int, int, int]:
     """The pool's most keys, and the KV events and their bytes on the wire."""
     driver = Driver(layout, full_pool)
-    events = requests.record_events(driver.scheduler)
+    events: list[Any] = []
+    publisher = driver.scheduler.kv_event_publisher
+    publisher.publish = lambda batch: events.extend(batch.events)
     keys = 0
     for batch in batches:
         _send(driver, batch, driver.hasher)
-        keys = max(keys, requests.cached_keys(driver.scheduler))
+        keys = max(keys, len(driver.pool.cached_block_hash_to_block))
     return keys, len(events), sum(len(msgspec.msgpack.encode(e)) for e in events)
 
 
@@ -122,18 +121,18 @@ def lookups(
 ) -> dict[str, tuple[int, int, int]]:
     """Each probe's hit after `earlier`, its least time in ns, and its calls."""
     driver = Driver(layout)
-    driver.add(earlier, tokens_of(earlier), driver.hasher)
+    driver.send(earlier, tokens_of(earlier), driver.hasher)
     driver.drain()
     driver.step()  # Blocks may be indexed only when the next step starts.
     found = {}
     for name, call in probes.items():
-        request = requests.from_array(name, tokens_of(call), 1, driver.hasher)
+        request = driver.request(tokens_of(call))
         watch = _Stopwatch()
-        lookup = watch.wrap("scheduling", requests.lookup)
+        lookup = watch.wrap("scheduling", driver.manager.get_computed_blocks)
         with _frozen_heap():
-            hits = [lookup(driver.scheduler, request) for _ in range(_LOOKUPS)]
+            hits = [lookup(request)[1] for _ in range(_LOOKUPS)]
         with cProfile.Profile() as profile:
-            requests.lookup(driver.scheduler, request)
+            driver.manager.get_computed_blocks(request)
         calls = sum(entry.callcount for entry in profile.getstats())
         found[name] = hits[0], min(watch.laps["scheduling"]), calls
     return found

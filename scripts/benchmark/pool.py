@@ -9,7 +9,7 @@ from benchmark import hits
 from benchmark.report import Table, grid
 from benchmark.sides import NO_UNIT, PATCHED, STOCK, Side, Sides
 from benchmark.traffic import Workload
-from rig.layout import Layout
+from kvpatch.sim import Layout
 
 SHARE = 0.99
 """Of stock's hits in a pool that evicts nothing."""

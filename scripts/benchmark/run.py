@@ -27,8 +27,8 @@ from benchmark.sides import PATCHED, STOCK, Side, Sides
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import replace_file
 from kvpatch.pins import Pin, get_pin
+from kvpatch.sim import Layout
 from rig import kernels, preload, trees
-from rig.layout import Layout
 from rig.paths import ROOT, cache_dir
 
 DOCS = ROOT / "docs"

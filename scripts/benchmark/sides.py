@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from kvpatch.errors import Exit, KvpatchError
+from kvpatch.sim import Layout
 from rig import environment
-from rig.layout import Layout
 
 STOCK, DENSE, NO_UNIT, PATCHED = "stock", "stock-dense", "patched-no-unit", "patched"
 

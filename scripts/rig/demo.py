@@ -14,9 +14,9 @@ from typing import Any
 
 from kvpatch.errors import KvpatchError
 from kvpatch.pins import get_pin
+from kvpatch.sim import Group, Layout, Simulator
 from rig import bootstrap, environment, kernels, models, overlay, preload, trees
 from rig.engine import TOLERANCE, Engine
-from rig.layout import Group, Layout
 
 PAGE = 512
 UNIT = 16
@@ -76,23 +76,12 @@ def on_scheduler(tree: Path, unit: int | None) -> list[Measure]:
 def _schedule(tree: Path, unit: int | None) -> list[Measure]:
     environment.activate(tree)
     logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
-    from rig.adapter import scheduling
-
+    simulator = Simulator(Layout(_LAYOUT, unit))
     overlay.assert_tree()
-    scheduler = scheduling.make_scheduler(Layout(_LAYOUT, unit))
-    hasher = scheduling.block_hasher(scheduler)
-
-    def hit(name: str, prompt: list[int]) -> int:
-        scheduler.add_request(scheduling.make_request(name, prompt, 1, hasher))
-        step = scheduler.schedule()
-        ((_, _, computed, _),) = scheduling.admitted(step)
-        scheduler.update_from_output(step, scheduling.step_result({name: [0]}))
-        return computed
-
     measures = []
     for case in cases():
-        hit(f"before {case.name}", case.earlier)
-        measures.append(Measure(hit(case.name, case.prompt)))
+        simulator.serve(case.earlier)
+        measures.append(Measure(simulator.serve(case.prompt)))
     return measures
 
 

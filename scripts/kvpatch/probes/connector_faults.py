@@ -1,20 +1,18 @@
 """Faults in the paths that a KV connector takes."""
 
-import importlib
-import importlib.util
-from typing import Any
-
-from kvpatch.probes.engine import DENSE, OTHER, Engine, Refused
-from kvpatch.probes.layers import dflash, full, has_field, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.sim import Group, traits
+from kvpatch.sim.capabilities import has_field
+from kvpatch.sim.connectors import mooncake, simple_offload
 
 
 @probe(Kind.FAULT, "truncate-full-groups")
 def per_group_dcp() -> Seen:
     """The per-group lookup that connectors use ignores DCP."""
-    engine = Engine(full(16), mamba(32), dcp=2)
+    engine = Subject(full(16), mamba(32), dcp=2)
     engine.prefill(range(100), [96])
-    require(engine.hit(range(100)) == 96, "the main lookup misses")
+    require(engine.lookup(range(100)) == 96, "the main lookup misses")
     with crash(AssertionError) as crashed:
         hit = engine.manager.get_computed_blocks_for_connector(
             engine.request(range(100))
@@ -26,9 +24,9 @@ def per_group_dcp() -> Seen:
 @probe(Kind.FAULT, "connector-lagging-full")
 def connector_lagging_full() -> Seen:
     """The connector lookup trusts the first full-attention group alone."""
-    engine = Engine(full(16), full(32), mamba(32))
+    engine = Subject(full(16), full(32), mamba(32))
     tables = engine.prefill(range(97), [96])
-    require(engine.hit(range(200)) == 96, "a cached prefix gives no hit")
+    require(engine.lookup(range(200)) == 96, "a cached prefix gives no hit")
     engine.evict(tables[1][1:])
     request = engine.request(range(200))
     hit = engine.manager.get_computed_blocks_for_connector(request)[1]
@@ -39,7 +37,7 @@ def connector_lagging_full() -> Seen:
 def connector_lagging_window() -> Seen:
     """The scheduler asserts when a connector extends a partial hit whose sliding
     window was evicted."""
-    engine = Engine(full(16), mamba(32), sliding(16, 24), unit=16)
+    engine = Subject(full(16), mamba(32), sliding(16, 24), unit=16)
     tables = engine.prefill(range(49), [48])
     engine.evict(tables[2][1:])
     request = engine.request(range(100))
@@ -56,7 +54,7 @@ def sync_load_overdraws_pool() -> Seen:
     """A synchronous load into a nearly full pool stops the engine."""
 
     def admitted(blocks: int) -> bool:
-        engine = Engine(full(16), mamba(16), blocks=blocks)
+        engine = Subject(full(16), mamba(16), num_blocks=blocks)
         request = engine.request(range(48))
         allocate = engine.manager.allocate_slots
         return allocate(request, 16, num_external_computed_tokens=32) is not None
@@ -71,10 +69,9 @@ def sync_load_overdraws_pool() -> Seen:
 @probe(Kind.FAULT, "dflash-unloaded-pages")
 def dflash_unloaded_pages() -> Seen:
     """DFlash pages that a load never wrote are cached: wrong draft KV."""
-    drafter = dflash(4, 8)
-    if drafter is None:
+    if not traits.dflash:
         return False, "this vLLM has no DFlash manager"
-    engine = Engine(full(4), drafter, retention=DENSE)
+    engine = Subject(full(4), Group("dflash", 4, 8), retention=DENSE, spec_tokens=3)
     request, manager = engine.request(range(40)), engine.manager
     manager.allocate_slots(
         request, 0, num_external_computed_tokens=36, delay_cache_blocks=True
@@ -89,26 +86,20 @@ def dflash_unloaded_pages() -> Seen:
     return cached[0] < loaded, f"loaded from token {loaded}, cached from {cached[0]}"
 
 
-def _mooncake_coordinator() -> Any:
-    name = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake"
-    name += "_store" if importlib.util.find_spec(f"{name}_store") else ".store"
-    return importlib.import_module(f"{name}.coordinator")
-
-
 @probe(Kind.FAULT, "mooncake-hit-gate")
 def mooncake_fine_window() -> Seen:
     """With Mamba, a sliding window and a finer unit, Mooncake's lookup asserts or
     disagrees with core's."""
     layers = full(64), sliding(32, 32), mamba(64)
-    Engine(*layers, retention=DENSE)  # So that a refusal below is of the unit.
+    Subject(*layers, retention=DENSE)  # So that a refusal below is of the unit.
     try:
-        engine = Engine(*layers, unit=16, retention=DENSE)
+        engine = Subject(*layers, unit=16, retention=DENSE)
     except Refused:
         return False, "--prefix-match-unit 16 is refused"
     engine.prefill(range(113), [64, 48])
-    core = engine.hit(range(113))
+    core = engine.lookup(range(113))
     require(core > 0, "a resent prompt gives no hit")
-    module = _mooncake_coordinator()
+    module = mooncake("coordinator")
     mirror = module.MooncakeStoreCoordinator
     if hasattr(mirror, "from_kv_cache_config"):
         store = mirror.from_kv_cache_config(engine.cache, engine.config, 64, 16)
@@ -130,7 +121,9 @@ def offload_stores_reallocated() -> Seen:
     """Simple CPU offload stores a block that has left a sliding window and now
     belongs to another request."""
     layers = full(16), sliding(16, 32)
-    engine = Engine(*layers, blocks=23, retention=DENSE, offload=True)
+    engine = Subject(
+        *layers, num_blocks=23, retention=DENSE, connect=simple_offload(23)
+    )
     engine.add(range(128), max_tokens=8)
     engine.step()
     # The next step frees the blocks below the window, and this request needs them.
@@ -143,7 +136,7 @@ def offload_stores_reallocated() -> Seen:
     return bool(taken), f"{len(taken)} of {len(stored)} stored blocks are another's"
 
 
-def _reserves_too_little(engine: Engine, loaded: int, rest: int, drafts: int) -> Seen:
+def _reserves_too_little(engine: Subject, loaded: int, rest: int, drafts: int) -> Seen:
     """Park a load, and compare its reservation with what its next step takes."""
     request, manager = engine.request(range(loaded + rest)), engine.manager
     manager.allocate_slots(
@@ -164,7 +157,7 @@ def _reserves_too_little(engine: Engine, loaded: int, rest: int, drafts: int) ->
 def load_reserves_no_window() -> Seen:
     """A long asynchronous load reserves no sliding-window blocks to resume with, so
     two of them can stall the engine."""
-    engine = Engine(full(16), sliding(16, 32), max_num_batched_tokens=64)
+    engine = Subject(full(16), sliding(16, 32), max_batched_tokens=64)
     return _reserves_too_little(engine, loaded=800, rest=64, drafts=0)
 
 
@@ -172,6 +165,6 @@ def load_reserves_no_window() -> Seen:
 def load_reserves_no_drafts() -> Seen:
     """An asynchronous load reserves no slots for the drafter, so two of them can
     stall the engine."""
-    engine = Engine(full(16))
+    engine = Subject(full(16))
     engine.override(num_spec_tokens=1, num_lookahead_tokens=1)
     return _reserves_too_little(engine, loaded=31, rest=1, drafts=1)

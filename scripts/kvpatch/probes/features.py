@@ -4,21 +4,21 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from kvpatch.probes.engine import DENSE, OTHER, REPLY_TOKEN, Engine, Refused
-from kvpatch.probes.layers import full, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, probe, require
+from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.sim.simulator import REPLY_TOKEN
 
 
 def _resend_hits_within_a_unit(*layers: Any) -> Seen:
-    coarse = Engine(*layers)
+    coarse = Subject(*layers)
     coarse.run(range(6001))
-    require(coarse.hit(range(6001)) > 0, "a resent prompt gives no hit")
+    require(coarse.lookup(range(6001)) > 0, "a resent prompt gives no hit")
     try:
-        engine = Engine(*layers, unit=16)
+        engine = Subject(*layers, unit=16)
     except Refused:
         return False, "--prefix-match-unit 16 is refused"
     engine.run(range(6001))
-    hit = engine.hit(range(6001))
+    hit = engine.lookup(range(6001))
     return hit == 6000, f"6001 tokens resent with unit 16 hit {hit}"
 
 
@@ -49,19 +49,19 @@ def align_to_retention() -> Seen:
 
 
 def _follow_up_hits(
-    engine: Engine, first: int, shared: Sequence[int], least: int, reply: int = 1
+    engine: Subject, first: int, shared: Sequence[int], least: int, reply: int = 1
 ) -> Seen:
     """Serve `first` tokens, then look up a prompt that starts with `shared`."""
     engine.run(range(first), reply)
-    require(engine.hit(range(first)) > 0, "a resent prompt gives no hit")
-    hit = engine.hit([*shared, *[OTHER] * 6])
+    require(engine.lookup(range(first)) > 0, "a resent prompt gives no hit")
+    hit = engine.lookup([*shared, *[OTHER] * 6])
     return hit >= least, f"{len(shared)} shared tokens hit {hit}"
 
 
 @probe(Kind.FEATURE, "reuse-reply")
 def reply_reused() -> Seen:
     """Under sparse retention, a chat's next turn reuses the reply."""
-    engine = Engine(full(128), sliding(128, 512), retention=0)
+    engine = Subject(full(128), sliding(128, 512), retention=0)
     turn = [*range(1000), *[REPLY_TOKEN] * 200]
     return _follow_up_hits(engine, 1000, turn, least=1152, reply=200)
 
@@ -69,14 +69,14 @@ def reply_reused() -> Seen:
 @probe(Kind.FEATURE, "keep-prompt-slack")
 def late_divergence_hits() -> Seen:
     """Under sparse retention, changing a prompt's last tokens keeps its prefix."""
-    engine = Engine(full(32), sliding(16, 1024), retention=0)
+    engine = Subject(full(32), sliding(16, 1024), retention=0)
     return _follow_up_hits(engine, 4100, range(4094), least=4064)
 
 
 @probe(Kind.FEATURE, "keep-spare-blocks")
 def second_request_hits() -> Seen:
     """Under sparse retention, a shared system prompt hits from the second request."""
-    engine = Engine(full(128), sliding(128, 512), retention=0)
+    engine = Subject(full(128), sliding(128, 512), retention=0)
     return _follow_up_hits(engine, 4000, range(2048), least=2048)
 
 
@@ -84,9 +84,9 @@ def second_request_hits() -> Seen:
 def branch_inside_page() -> Seen:
     """A request that branches inside a cached page hits within a unit of the branch."""
     layers = full(128), sliding(128, 512)
-    Engine(*layers, retention=DENSE)  # So that a refusal below is of the unit.
+    Subject(*layers, retention=DENSE)  # So that a refusal below is of the unit.
     try:
-        engine = Engine(*layers, unit=16, retention=DENSE)
+        engine = Subject(*layers, unit=16, retention=DENSE)
     except Refused:
         return False, "--prefix-match-unit 16 is refused"
     return _follow_up_hits(engine, 2000, range(1000), least=992)

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from kvpatch.probes.engine import DENSE, OTHER, Engine, Refused, Stalled, has_eagle_drop
-from kvpatch.probes.layers import chunked, full, mamba, sliding
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.sim import Group, Stalled, traits
 
 
 @probe(Kind.FAULT, "same-step-page-copy")
 def same_step_copy() -> Seen:
     """A request copies a page that the same step has yet to write: wrong KV."""
-    engine = Engine(full(816), mamba(816), unit=16, retention=0)
+    engine = Subject(full(816), mamba(816), unit=16, retention=0)
     engine.run(range(6001))
-    require(engine.hit(range(9000)) > 0, "a cached prefix gives no hit")
+    require(engine.lookup(range(9000)) > 0, "a cached prefix gives no hit")
     for _ in range(2):
         engine.add(range(9000))
     copies = engine.step().kv_cache_block_copies or []
@@ -27,7 +27,6 @@ def copy_assumes_block_major() -> Seen:
     """The copy for a partial hit moves other blocks' bytes if a backend keeps K and
     V outermost: wrong KV."""
     import torch
-    from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
     from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
@@ -39,7 +38,7 @@ def copy_assumes_block_major() -> Seen:
         return torch.equal(cache, expected)
 
     require(copies((6, 2, 4), 0), "a block-major cache is not copied")
-    if not hasattr(AttentionBackend, "get_kv_cache_shape"):
+    if not traits.kv_outermost:
         return False, "backends do not choose the cache's shape in this vLLM"
     right = copies((2, 6, 4), 1)
     return not right, f"the copy is {'right' if right else 'wrong'}"
@@ -49,10 +48,10 @@ def copy_assumes_block_major() -> Seen:
 def mamba_wrong_state() -> Seen:
     """Beside a group of smaller pages, Mamba caches a state under the wrong
     position: wrong KV."""
-    engine = Engine(full(3584), mamba(3584), sliding(64, 2048), retention=DENSE)
+    engine = Subject(full(3584), mamba(3584), sliding(64, 2048), retention=DENSE)
     engine.run(range(11_950))
     # A state exists only where a forward pass ended.
-    hits = {engine.hit([*range(shared), OTHER]) for shared in range(0, 11_950, 3584)}
+    hits = {engine.lookup([*range(shared), OTHER]) for shared in range(0, 11_950, 3584)}
     wrong = sorted(hits - engine.chunk_ends - {0})
     return bool(wrong), f"hits at {sorted(hits)}, states at {sorted(engine.chunk_ends)}"
 
@@ -60,9 +59,9 @@ def mamba_wrong_state() -> Seen:
 @probe(Kind.FAULT, "mamba-split-grid")
 def mamba_lost_hit() -> Seen:
     """With pages of two sizes, Mamba keeps no state where every group can hit."""
-    engine = Engine(full(16), mamba(32))
+    engine = Subject(full(16), mamba(32))
     engine.run(range(90))
-    hit = engine.hit([*range(64), *[OTHER] * 8])
+    hit = engine.lookup([*range(64), *[OTHER] * 8])
     sound = hit in engine.chunk_ends
     return hit < 64 or not sound, f"64 shared tokens hit {hit * sound} valid ones"
 
@@ -73,14 +72,14 @@ def mamba_stale_key_async() -> Seen:
     the prompt's: wrong KV."""
     stale, hits = [], []
     for length in (40, 41):
-        engine = Engine(full(32), mamba(32), unit=4, async_scheduling=True)
+        engine = Subject(full(32), mamba(32), unit=4, async_scheduling=True)
         request = engine.add(range(length), max_tokens=8)
         for _ in range(6):
             engine.step()
             running = engine.blocks(request, 1)[-1]
             if running.block_hash and request.num_computed_tokens > length:
                 stale.append(request.num_computed_tokens)
-        hits.append(engine.hit(range(60)))
+        hits.append(engine.lookup(range(60)))
     require(40 in hits, "a cached prompt gives no partial hit")
     return bool(stale), f"decode steps whose state was cached: {stale or 'none'}"
 
@@ -91,8 +90,8 @@ def mamba_stale_key_mtp() -> Seen:
     state cached as the checkpoint's: wrong KV."""
     keys, wrong = set(), set()
     for end in range(40, 48):
-        engine = Engine(
-            full(32), mamba(32), unit=4, retention=DENSE, lookahead=3, drop=True
+        engine = Subject(
+            full(32), mamba(32), unit=4, retention=DENSE, lookahead=3, eagle_drop=True
         )
         engine.prefill(range(47), [32, end - 32])
         lookup = engine.manager.coordinator.find_longest_cache_hit_per_group
@@ -108,15 +107,15 @@ def mamba_stale_key_mtp() -> Seen:
 def eagle_window_unverified() -> Seen:
     """When Mamba lowers a hit, a drafter's window resumes without the EAGLE drop:
     wrong draft KV."""
-    if not has_eagle_drop():
+    if not traits.eagle_drop:
         return False, "this vLLM has no EAGLE drop"
     layers = full(4), sliding(4, 4), mamba(4)
-    engine = Engine(*layers, retention=DENSE, lookahead=1, drop=True)
+    engine = Subject(*layers, retention=DENSE, lookahead=1, eagle_drop=True)
     tables = engine.prefill(range(25), [8, 17])
-    require(engine.hit(range(25)) == 8, "the hit is not at the Mamba state")
+    require(engine.lookup(range(25)) == 8, "the hit is not at the Mamba state")
     # Only the next page shows which token the drafter's KV at 7 has seen.
     engine.evict(tables[1][2:3])
-    hit = engine.hit(range(25))
+    hit = engine.lookup(range(25))
     return hit > 0, f"without the page that proves it, the hit is {hit}"
 
 
@@ -124,12 +123,12 @@ def eagle_window_unverified() -> Seen:
 def window_hit_too_short() -> Seen:
     """With multi-module MTP, a hit lacks a page that the manager retains below the
     window for a repeated prefill."""
-    layers = full(16), sliding(16, 33, extra=2)
-    engine = Engine(*layers, retention=DENSE, lookahead=3)
+    layers = full(16), sliding(16, 33)
+    engine = Subject(*layers, retention=DENSE, lookahead=3)
     engine.run(range(150))
     blocks, hit, _ = engine.manager.get_computed_blocks(engine.request(range(150)))
     require(hit > 64, "a resent prompt gives no hit")
-    if engine.drops:
+    if engine.layout.eagle_drop:
         return False, "the EAGLE drop keeps a repeated prefill above the hit"
     first = 16 * sum(block.is_null for block in blocks.blocks[1])
     needed = hit - 2 - 32
@@ -140,10 +139,10 @@ def window_hit_too_short() -> Seen:
 
 
 def _resend_finds_a_state(length: int, least: int, **options: Any) -> Seen:
-    engine = Engine(full(32), mamba(32), unit=4, retention=DENSE, **options)
+    engine = Subject(full(32), mamba(32), unit=4, retention=DENSE, **options)
     engine.run(range(length))
     require(len(engine.chunk_ends) > 1, "the prefill was not split for Mamba")
-    hit = engine.hit(range(length))
+    hit = engine.lookup(range(length))
     return hit < least, f"{length} tokens resent with unit 4 hit {hit}"
 
 
@@ -157,14 +156,14 @@ def resend_misses_state() -> Seen:
 @probe(Kind.FAULT, "partial-hit-checkpoints")
 def eagle_resend_misses_state() -> Seen:
     """With EAGLE, no resent prompt finds a Mamba state near its end."""
-    return _resend_finds_a_state(90, least=84, lookahead=1, drop=True)
+    return _resend_finds_a_state(90, least=84, lookahead=1, eagle_drop=True)
 
 
 @probe(Kind.FAULT, "truncate-full-groups")
 def untruncated_full_group() -> Seen:
     """A second full-attention group keeps blocks past the hit, and the request
     writes into them: wrong KV."""
-    engine = Engine(full(16), full(16, head_size=128), mamba(16))
+    engine = Subject(full(16), full(16, head_size=2), mamba(16))
     tables = engine.prefill(range(100), [96])
     engine.evict(tables[2][-1:])
     blocks, hit, _ = engine.manager.get_computed_blocks(engine.request(range(100)))
@@ -177,10 +176,10 @@ def order_dependent_hit() -> Seen:
     """With two full-attention groups, the hit depends on their order."""
     hits = []
     for pages in ((16, 64), (64, 16)):
-        engine = Engine(*map(full, pages), mamba(32), unit=16, retention=DENSE)
+        engine = Subject(*map(full, pages), mamba(32), unit=16, retention=DENSE)
         tables = engine.prefill(range(65), [32, 32])
         engine.evict(tables[pages.index(16)][2:])
-        hits.append(engine.hit(range(100)))
+        hits.append(engine.lookup(range(100)))
     return hits[0] != hits[1], f"the two orders hit {hits[0]} and {hits[1]} tokens"
 
 
@@ -188,7 +187,7 @@ def order_dependent_hit() -> Seen:
 def partial_hit_events() -> Seen:
     """A full KV-event report of a partial hit crashes, or names blocks that are
     not cached."""
-    engine = Engine(full(32), mamba(32), unit=16, events=True)
+    engine = Subject(full(32), mamba(32), unit=16, kv_events=True)
     engine.prefill(range(49), [48])
 
     def announced() -> set[tuple[int, bytes]]:
@@ -208,7 +207,7 @@ def partial_hit_events() -> Seen:
 @probe(Kind.FAULT, "partial-hit-stall")
 def partial_hit_stall() -> Seen:
     """A request that fits the pool cold waits forever once its prefix is cached."""
-    engine = Engine(full(16), mamba(16), unit=4, blocks=6)
+    engine = Subject(full(16), mamba(16), unit=4, num_blocks=6)
     engine.prefill(range(41), [32, 8])
     with crash(Stalled) as crashed:
         engine.run(range(41))
@@ -218,7 +217,7 @@ def partial_hit_stall() -> Seen:
 @probe(Kind.FAULT, "prompt-end-lookahead")
 def lookahead_stall() -> Seen:
     """With multi-module MTP, a prompt that ends just past a page never finishes."""
-    engine = Engine(full(32), mamba(32), unit=4, lookahead=3)
+    engine = Subject(full(32), mamba(32), unit=4, lookahead=3)
     engine.run(range(24))
     with crash(Stalled, IndexError) as crashed:
         engine.run(range(1000, 1065))
@@ -229,18 +228,18 @@ def lookahead_stall() -> Seen:
 def chunked_local_assert() -> Seen:
     """Chunked-local attention beside larger pages asserts on the first request."""
     try:
-        engine = Engine(full(64), chunked(32, 8192))
+        engine = Subject(full(64), Group("chunked", 32, 8192))
     except Refused:
         return False, "refused at start-up"
     with crash(AssertionError) as crashed:
-        engine.hit(range(100))
+        engine.lookup(range(100))
     return crashed.seen
 
 
 @probe(Kind.FAULT, "retention-check-needs-caching")
 def retention_without_caching() -> Seen:
     """The retention interval can stop start-up even with prefix caching off."""
-    Engine(full(816), sliding(816, 2048), caching=False)
+    Subject(full(816), sliding(816, 2048), prefix_caching=False)
     with crash(Refused) as crashed:
-        Engine(full(816), sliding(816, 2048), caching=False, retention=4096)
+        Subject(full(816), sliding(816, 2048), prefix_caching=False, retention=4096)
     return crashed.seen

@@ -3,20 +3,14 @@
 A plan may always be refused with a ValueError, unless the probe says otherwise.
 """
 
-import importlib
 from typing import Any
 
-from kvpatch.probes.layers import (
-    fp8,
-    full,
-    interface,
-    plan,
-    planner,
-    sliding,
-    spec_of,
-    specs_in,
-)
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.sim import Layout
+from kvpatch.sim.capabilities import interface, planner
+from kvpatch.sim.config import make_config
+from kvpatch.sim.layers import compression_field, layer, spec_of, specs_in
+from kvpatch.sim.startup import scheduler_cache
 
 _DEEPSEEK: dict[str, Any] = {
     "head_size": 512,
@@ -27,10 +21,43 @@ _DEEPSEEK: dict[str, Any] = {
 }
 
 
-def _changed_fields(layer: Any) -> Seen:
+def _attention(kind: str, page: int, window: int, fields: dict[str, Any]) -> Any:
+    import torch
+
+    fields = {"num_kv_heads": 1, "head_size": 64, "dtype": "bfloat16", **fields}
+    fields["dtype"] = getattr(torch, fields["dtype"])
+    if "tokens_per_state" in fields:
+        fields[compression_field()] = fields.pop("tokens_per_state")
+    return layer(kind, window, block_size=page, **fields)
+
+
+def full(page: int, *, mla: bool = False, **fields: Any) -> Any:
+    return _attention("mla" if mla else "full", page, 0, fields)
+
+
+def sliding(page: int, window: int, *, mla: bool = False, **fields: Any) -> Any:
+    return _attention("swa_mla" if mla else "swa", page, window, fields)
+
+
+def fp8() -> dict[str, Any]:
+    """Return the fields of a quantized layer."""
+    return {"dtype": "uint8", "kv_quant_mode": interface().KVQuantMode.FP8_PER_TENSOR}
+
+
+def plan(
+    layers: dict[str, Any], *, hybrid: bool = True, layout: str = "LBNHC"
+) -> list[Any]:
+    """Return the groups that start-up would make of `layers`."""
+    config = make_config(Layout((), max_model_len=1 << 15))
+    config.scheduler_config.disable_hybrid_kv_cache_manager = not hybrid
+    config.cache_config.kv_cache_layout = layout
+    return planner().get_kv_cache_groups(config, dict(layers))
+
+
+def _changed_fields(one: Any) -> Seen:
     """Plan two equal layers, and see whether their spec survives."""
-    before = spec_of(layer)
-    after = specs_in(plan({"a": layer, "b": layer}))["a"]
+    before = spec_of(one)
+    after = specs_in(*plan({"a": one, "b": one}))["a"]
     lost = [k for k, v in vars(before).items() if getattr(after, k, None) != v]
     return bool(lost), f"fields changed: {', '.join(lost) or 'none'}"
 
@@ -38,13 +65,13 @@ def _changed_fields(layer: Any) -> Seen:
 def _can_plan(**options: Any) -> None:
     """Make sure that a later refusal is of the layers, not of the probe's config."""
     layers = {"full": full(16), "sliding": sliding(16, 128)}
-    require(set(specs_in(plan(layers, **options))) == set(layers), "no plain plan")
+    require(set(specs_in(*plan(layers, **options))) == set(layers), "no plain plan")
 
 
 def _lost_layers(layers: dict[str, Any]) -> Seen:
     _can_plan(layout="BLHNC")
     with crash(AssertionError, StopIteration, refusal=ValueError) as crashed:
-        lost = set(layers) - set(specs_in(plan(layers, layout="BLHNC")))
+        lost = set(layers) - set(specs_in(*plan(layers, layout="BLHNC")))
         return bool(lost), f"{len(lost)} of {len(layers)} layers are in no group"
     return crashed.seen
 
@@ -71,11 +98,7 @@ def scheduler_skips_zeroing() -> Seen:
     require(workers.has_mixed_precision_kv_cache, "the workers see one precision")
     if "needs_kv_cache_zeroing" in vars(workers):  # Planning has set it by now.
         workers.needs_kv_cache_zeroing = True
-    module = planner()
-    if not hasattr(module, "generate_scheduler_kv_cache_config"):
-        module = importlib.import_module("vllm.v1.core.kv_cache_utils")
-    scheduler = module.generate_scheduler_kv_cache_config([workers])
-    zeroes = scheduler.needs_kv_cache_zeroing
+    zeroes = scheduler_cache([workers]).needs_kv_cache_zeroing
     return not zeroes, f"the scheduler has needs_kv_cache_zeroing={zeroes}"
 
 
@@ -103,7 +126,7 @@ def promote_empty_page() -> Seen:
     }
     errors = (AssertionError, TypeError, ZeroDivisionError)
     with crash(*errors, refusal=ValueError) as crashed:
-        size = specs_in(plan(layers, hybrid=False))["sliding"].page_size_bytes
+        size = specs_in(*plan(layers, hybrid=False))["sliding"].page_size_bytes
         return size == 0, f"the promoted page has {size} bytes"
     return crashed.seen
 
@@ -118,7 +141,7 @@ def stale_page_padding() -> Seen:
         "quantized": full(32, **fp8()),
     }
     with crash(AssertionError, ValueError) as crashed:
-        specs = specs_in(plan(layers)).values()
+        specs = specs_in(*plan(layers)).values()
         short = [s for s in specs if s.page_size_bytes < s.real_page_size_bytes]
         return bool(short), f"{len(short)} pages are smaller than their content"
     return crashed.seen
@@ -153,6 +176,6 @@ def invalid_page_accepted() -> Seen:
     _can_plan()
     layers = {"bad": full(64, mla=True, tokens_per_state=128)}
     with crash(AssertionError, ZeroDivisionError, refusal=ValueError) as crashed:
-        size = specs_in(plan(layers))["bad"].page_size_bytes
+        size = specs_in(*plan(layers))["bad"].page_size_bytes
         return size == 0, f"the planned page has {size} bytes"
     return crashed.seen

@@ -1,15 +1,15 @@
 """Faults in scheduling a step: preemption, padding and steps in flight."""
 
-from kvpatch.probes.engine import OTHER, REPLY_TOKEN, Engine
-from kvpatch.probes.layers import full, mamba
 from kvpatch.probes.registry import Kind, Seen, probe, require
+from kvpatch.probes.subject import OTHER, Subject, full, mamba
+from kvpatch.sim.simulator import REPLY_TOKEN
 
 
 @probe(Kind.FAULT, "preempted-step-blocks")
 def preempted_step_cached() -> Seen:
     """With priority scheduling, blocks stay cached for a step that was taken back
     and never wrote them: wrong KV."""
-    engine = Engine(full(16), policy="priority", long_prefill_token_threshold=64)
+    engine = Subject(full(16), priority=True, chunk_limit=64)
     low = engine.add(range(1000), priority=1)
     # Some releases apply the threshold only when requests compete.
     engine.add([OTHER], max_tokens=8, priority=0)
@@ -21,7 +21,7 @@ def preempted_step_cached() -> Seen:
     # `low` takes the last blocks for its next chunk, and then the newest needs one.
     engine.step()
     require(low.num_preemptions == 1, "the request was not preempted")
-    hit = engine.hit(range(1000))
+    hit = engine.lookup(range(1000))
     require(hit > 0, "a cached prefix gives no hit")
     return hit > written, f"{written} written tokens hit {hit}"
 
@@ -29,7 +29,7 @@ def preempted_step_cached() -> Seen:
 @probe(Kind.FAULT, "deferred-free-preemption")
 def deferred_free_preempts_all() -> Seen:
     """With async scheduling and a KV consumer, a full pool preempts every request."""
-    engine = Engine(full(16), blocks=3, async_scheduling=True)
+    engine = Subject(full(16), num_blocks=3, async_scheduling=True)
     engine.override(defer_block_free=True)
     requests = [engine.add([token] * 16, max_tokens=8) for token in range(2)]
     require(len(engine.step().num_scheduled_tokens) == 2, "the prompts do not fit")
@@ -42,9 +42,7 @@ def deferred_free_preempts_all() -> Seen:
 @probe(Kind.FAULT, "mamba-free-old-states")
 def mamba_states_pile_up() -> Seen:
     """With async scheduling, a prefill holds one Mamba state for each of its chunks."""
-    engine = Engine(
-        full(16), mamba(16), async_scheduling=True, max_num_batched_tokens=32
-    )
+    engine = Subject(full(16), mamba(16), async_scheduling=True, max_batched_tokens=32)
     request = engine.add(range(400))
     for _ in range(10):
         engine.step()
@@ -57,11 +55,11 @@ def mamba_states_pile_up() -> Seen:
 def clipped_draft_padding() -> Seen:
     """The Mamba split clips a padded decode row, which then has more draft tokens
     than positions."""
-    engine = Engine(full(16), mamba(16), unit=2)
+    engine = Subject(full(16), mamba(16), unit=2)
     engine.add(range(31), max_tokens=8)
     for _ in range(4):
         engine.step()
-    require(engine.hit(range(31)) == 30, "a resent prompt gives no partial hit")
+    require(engine.lookup(range(31)) == 30, "a resent prompt gives no partial hit")
     engine.override(num_spec_tokens=3)
     name = engine.add(range(31)).request_id
     step = engine.scheduler.schedule()
@@ -74,7 +72,7 @@ def clipped_draft_padding() -> Seen:
 def streaming_stale_key() -> Seen:
     """Streaming input is cached under the key of the sampled token that it replaced:
     wrong KV."""
-    engine = Engine(full(16))
+    engine = Subject(full(16))
     session = engine.add(range(15), resumable=True)
     engine.step()
     engine.step()
@@ -84,5 +82,5 @@ def streaming_stale_key() -> Seen:
     engine.scheduler.add_request(update)
     engine.step()
     require(session.all_token_ids[15] == OTHER, "the sampled token was kept")
-    hit = engine.hit([*range(15), REPLY_TOKEN, 0])
+    hit = engine.lookup([*range(15), REPLY_TOKEN, 0])
     return hit > 0, f"a prompt with the replaced token hits {hit}"

@@ -4,7 +4,7 @@ import pytest
 
 from benchmark import layouts
 from benchmark.inputs import BadInput
-from rig.layout import Group, Layout
+from kvpatch.sim import Group, Layout
 
 TEXT = """\
 # One full group and two sliding ones.

@@ -71,7 +71,7 @@ def test_the_pool_needed_holds_the_full_pages_of_every_prompt():
 def test_a_full_pool_has_a_key_for_nearly_every_block():
     layout = replace(hits.fitted(LAYOUT, RESENDS), unit=None, num_blocks=200)
     filled = driver.Driver(layout, full_pool=True)
-    assert driver.requests.cached_keys(filled.scheduler) > 190
+    assert len(filled.pool.cached_block_hash_to_block) > 190
     assert not filled.hits
 
 

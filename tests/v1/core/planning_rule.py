@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 
-from rig.adapter import planning
+import planning
+
+from kvpatch.sim.layers import compression_field, spec_of, specs_in
 
 RESIZED = {"block_size", "page_size_padded"}
 # Where the spec carries the policy, a group of full-attention layers records the
@@ -30,7 +32,7 @@ def check_fields(before, after):
 def check_page(before, after):
     content = dataclasses.replace(after, page_size_padded=None).page_size_bytes
     assert after.page_size_bytes >= max(content, 1)
-    assert after.block_size % getattr(after, planning.COMPRESSION, 1) == 0
+    assert after.block_size % getattr(after, compression_field(), 1) == 0
     if alignment := getattr(after, "alignment", None):
         assert after.page_size_bytes % alignment == 0
         if after.block_size != before.block_size:
@@ -43,7 +45,7 @@ def check_placement(worker):
     for block in {0, 1, 2, worker.num_blocks - 1}:
         pages = planning.pages(worker, block)
         for index, group in enumerate(worker.kv_cache_groups):
-            for name, spec in planning.specs_in(group).items():
+            for name, spec in specs_in(group).items():
                 buffer, size, start = pages[name]
                 end = start + spec.page_size_bytes
                 assert end <= size, f"{name} ends outside its buffer"
@@ -58,12 +60,12 @@ def check_placement(worker):
 
 def check_plan(stages, plan):
     for layers, worker in zip(stages, plan.workers, strict=True):
-        groups = [planning.specs_in(group) for group in worker.kv_cache_groups]
+        groups = [specs_in(group) for group in worker.kv_cache_groups]
         assert sorted(name for group in groups for name in group) == sorted(layers)
         for group in groups:
             assert len({spec.block_size for spec in group.values()}) <= 1
             for name, spec in group.items():
-                check_fields(planning.spec_of(layers[name]), spec)
-                check_page(planning.spec_of(layers[name]), spec)
+                check_fields(spec_of(layers[name]), spec)
+                check_page(spec_of(layers[name]), spec)
         check_placement(worker)
         assert worker.needs_kv_cache_zeroing == plan.scheduler.needs_kv_cache_zeroing

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 
+import planning
 import pytest
 import torch
 from vllm.platforms.interface import Platform
@@ -11,7 +12,8 @@ from vllm.utils.torch_utils import nvfp4_kv_cache_full_dim
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
-from rig.adapter import planning
+from kvpatch.sim.layers import layer, spec_of
+from kvpatch.sim.startup import retention
 
 # K and V of one head of 64.
 BYTES_PER_TOKEN = {"auto": 256, "fp8": 128, "nvfp4": 72}
@@ -44,7 +46,7 @@ def aligned(state=816, dtype="auto", option=True, block=None, **options):
         align_block_size_to_retention=option,
         **{"mamba_cache_mode": "align", **options},
     )
-    with planning.retention(config):
+    with retention(config):
         Platform._align_hybrid_block_size(config, Backend)
     return config
 
@@ -59,12 +61,12 @@ def plan(config, drafter=False):
         "dtype": torch.bfloat16 if cache.cache_dtype == "auto" else torch.uint8,
         "kv_quant_mode": get_kv_quant_mode(cache.cache_dtype),
     }
-    spec = Backend.customize_spec(planning.spec_of(planning.layer("full", **fields)))
+    spec = Backend.customize_spec(spec_of(layer("full", **fields)))
     layers = {
-        "attention": planning.layer(
+        "attention": layer(
             "full", state_content_bytes=spec.state_content_bytes, **fields
         ),
-        "mamba": planning.layer(
+        "mamba": layer(
             "mamba",
             block_size=cache.mamba_block_size,
             shapes=((config.model_config.hf_config.conv_L_cache - 1, 64),),
@@ -73,7 +75,7 @@ def plan(config, drafter=False):
         ),
     }
     if drafter:
-        layers["draft"] = planning.layer("full", **fields | {"head_size": 32})
+        layers["draft"] = layer("full", **fields | {"head_size": 32})
     return planning.plan(config, [layers], MEMORY)
 
 

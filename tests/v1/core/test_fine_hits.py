@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from shadow_engine import ShadowEngine, text
+from shadow_engine import ShadowEngine, dropped_tokens, text
 from vllm.v1.core.kv_cache_utils import get_group_id
 
-from rig.adapter import scheduling
-from rig.layout import Group, Layout, hybrid
+from kvpatch.sim import Group, Layout, hybrid, min_blocks, traits
 
 GEMMA = Group("full", 128), Group("swa", 128, 1024)
 REPORTS = {
@@ -51,40 +50,40 @@ LAYOUTS = {
         lookahead=1,
     ),
 }
-if scheduling.EAGLE_DROP:
-    del LAYOUTS["dcp"]  # That release refuses DCP beside a window.
+if not traits.dcp_beside_window:
+    del LAYOUTS["dcp"]
 
 
 @pytest.mark.parametrize("report", REPORTS)
 def test_public_report_gets_its_hit(report):
     groups, unit, length, extra, hit = REPORTS[report]
     engine = ShadowEngine(Layout(groups, unit))
-    engine.hit(text(length))
-    hit -= scheduling.dropped_tokens(engine.layout)
-    assert engine.hit(text(length) + text(extra, seed=1)) == hit
+    engine.serve(text(length))
+    hit -= dropped_tokens(engine.layout)
+    assert engine.serve(text(length) + text(extra, seed=1)) == hit
 
 
 @pytest.mark.parametrize("retention", [0, None, 64])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_hit_is_within_one_unit_of_the_earlier_prompt(name, retention):
     layout = replace(LAYOUTS[name], retention=retention, num_blocks=200)
-    slack = layout.unit + scheduling.dropped_tokens(layout)
+    slack = layout.unit + dropped_tokens(layout)
     for multiple in (4, 32, 40, 80, 100, 128, 160):
         for length in (multiple - 1, multiple, multiple + 1):
             for extra in (0, 1, 70):
                 engine = ShadowEngine(layout)
-                engine.hit(text(length), max_tokens=40)
-                hit = engine.hit(text(length) + text(extra, seed=1))
+                engine.serve(text(length), max_tokens=40)
+                hit = engine.serve(text(length) + text(extra, seed=1))
                 assert length - slack <= hit <= length, (length, extra)
 
 
 @pytest.mark.parametrize("groups", [GEMMA, hybrid(816), hybrid(816, "dflash")])
 def test_parallel_samples_of_a_cached_prompt_start_in_one_step(groups):
     engine = ShadowEngine(Layout(groups, 16))
-    engine.hit(text(6000))
-    names = [engine.add(text(6000), max_tokens=4) for _ in range(8)]
+    engine.serve(text(6000))
+    names = [engine.add(text(6000), max_tokens=4).request_id for _ in range(8)]
     engine.drain()
-    hit = 5984 - scheduling.dropped_tokens(engine.layout)
+    hit = 5984 - dropped_tokens(engine.layout)
     assert {engine.hits[name] for name in names} == {hit}
     assert len({engine.admitted_at[name] for name in names}) == 1
 
@@ -102,8 +101,8 @@ def test_a_cold_burst_shares_what_it_would_without_a_unit(name, retention):
 
 def test_a_fork_keeps_the_block_aligned_hit():
     engine = ShadowEngine(Layout((Group("full", 256), Group("swa", 64, 128)), 16))
-    engine.hit(text(1000))
-    assert engine.hit(text(900) + text(100, seed=1)) >= 768
+    engine.serve(text(1000))
+    assert engine.serve(text(900) + text(100, seed=1)) >= 768
 
 
 @pytest.mark.parametrize("lookahead", [0, 1])
@@ -113,12 +112,12 @@ def test_a_lost_partial_page_falls_back_to_the_block_aligned_hit(others, lookahe
     window = Group("swa", 32, 40, draft=bool(lookahead))
     layout = Layout((*others, window), 4, spec_tokens=lookahead, lookahead=lookahead)
     coarse = ShadowEngine(replace(layout, unit=None))
-    coarse.hit(text(158))
-    floor = coarse.hit(text(158))
+    coarse.serve(text(158))
+    floor = coarse.serve(text(158))
     assert floor
     for index, group in enumerate(layout.groups):
         engine = ShadowEngine(layout)
-        engine.hit(text(158))
+        engine.serve(text(158))
         partial = {
             block.block_id
             for block in engine.pool.blocks
@@ -128,13 +127,13 @@ def test_a_lost_partial_page_falls_back_to_the_block_aligned_hit(others, lookahe
         }
         assert partial
         engine.pool.evict_blocks(partial)
-        assert engine.hit(text(158)) >= floor, group
+        assert engine.serve(text(158)) >= floor, group
 
 
 def test_a_system_prompt_is_kept_on_mambas_grid():
     groups = Group("full", 2304), Group("mamba", 2304), Group("swa", 1152, 2048)
     engine = ShadowEngine(Layout(groups, 128))
-    hits = [engine.hit(text(6000) + text(3000, seed=i)) for i in range(1, 6)]
+    hits = [engine.serve(text(6000) + text(3000, seed=i)) for i in range(1, 6)]
     assert min(hits[2:]) >= 4608
 
 
@@ -165,15 +164,17 @@ def test_hits_stay_block_aligned_without_a_unit(groups):
     layout = Layout(groups)
     engine = ShadowEngine(layout)
     length = 3 * layout.scheduler_block - 1
-    engine.hit(text(length))
-    assert engine.hit(text(length)) == 2 * layout.scheduler_block
+    engine.serve(text(length))
+    assert engine.serve(text(length)) == 2 * layout.scheduler_block
     assert not engine.worker.num_copies
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_request_that_fits_cold_also_runs_warm(name):
     layout = replace(LAYOUTS[name], max_model_len=124, max_batched_tokens=128)
-    engine = ShadowEngine(replace(layout, num_blocks=scheduling.min_blocks(layout)))
-    assert engine.hit(text(119)) == 0
+    engine = ShadowEngine(
+        replace(layout, num_blocks=min_blocks(layout) + traits.eagle_drop)
+    )
+    assert engine.serve(text(119)) == 0
     # With no room for the copy the hit is whole pages, of which EAGLE may drop one.
-    assert engine.hit(text(119)) >= (64 if scheduling.dropped_tokens(layout) else 96)
+    assert engine.serve(text(119)) >= (64 if dropped_tokens(layout) else 96)

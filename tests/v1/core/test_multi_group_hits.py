@@ -7,8 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 from shadow_engine import ShadowEngine, text
 
-from rig.adapter import scheduling
-from rig.layout import Group, Layout
+from kvpatch.sim import Group, Layout
 
 UNIT = 2
 LENGTH = 75
@@ -39,9 +38,7 @@ def oracle(engine, request):
     groups = engine.layout.groups
     hashes = request.block_hashes
     if not engine.layout.has_mamba:  # Then a page keyed past its end serves it too.
-        hashes = scheduling.make_request(
-            "", text(LENGTH), 1, engine.hasher
-        ).block_hashes
+        hashes = engine.request(text(LENGTH)).block_hashes
     keys = [keys_by_page(engine, i, hashes) for i in range(len(groups))]
     return max(
         position
@@ -68,13 +65,13 @@ def test_hit_equals_the_oracles_under_random_eviction(rng):
     layout = Layout(tuple(groups), UNIT, retention=None, num_blocks=600)
     engine = ShadowEngine(replace(layout, max_batched_tokens=16))
     for _ in range(3):
-        engine.hit(text(rng.randint(1, LENGTH)))
+        engine.serve(text(rng.randint(1, LENGTH)))
     cached = [block.block_id for block in engine.pool.blocks if block.block_hash]
     engine.pool.evict_blocks(
         set(rng.sample(cached, min(rng.randint(0, 6), len(cached))))
     )
 
-    name = engine.add(text(rng.randint(1, LENGTH)))
+    name = engine.add(text(rng.randint(1, LENGTH))).request_id
     expected = oracle(engine, engine.requests[name])
     engine.drain()
     assert engine.hits[name] == expected
@@ -92,16 +89,14 @@ ORDERS = [
 def test_every_full_and_mla_group_is_cut_to_the_hit(groups):
     """Wherever an MLA group stands, it counts as full attention."""
     engine = ShadowEngine(Layout(groups, retention=None))
-    name = engine.add(text(70), max_tokens=2)
+    name = engine.add(text(70), max_tokens=2).request_id
     engine.step()
     window = engine.worker.seqs[name].tables[groups.index(Group("swa", 8, 8))]
     engine.drain()
     engine.pool.evict_blocks(set(window[4:]))
 
-    request = engine.requests[engine.add(text(70))]
-    blocks, hit, junction = engine.scheduler.kv_cache_manager.get_computed_blocks(
-        request
-    )
+    request = engine.add(text(70))
+    blocks, hit, junction = engine.manager.get_computed_blocks(request)
     assert (hit, junction) == (32, 64)
     assert [len(b) for b in blocks.blocks] == [32 // group.page for group in groups]
     engine.drain()
@@ -110,8 +105,8 @@ def test_every_full_and_mla_group_is_cut_to_the_hit(groups):
 @pytest.mark.parametrize("groups", ORDERS)
 def test_full_and_mla_groups_are_looked_up_first_and_once(groups, monkeypatch):
     engine = ShadowEngine(Layout(groups, retention=None))
-    engine.hit(text(40))
-    request = engine.requests[engine.add(text(70))]
+    engine.serve(text(40))
+    request = engine.add(text(70))
     probes = []
     lookup = engine.pool.get_cached_block
 
@@ -120,7 +115,7 @@ def test_full_and_mla_groups_are_looked_up_first_and_once(groups, monkeypatch):
         return lookup(block_hash, group_ids)
 
     monkeypatch.setattr(engine.pool, "get_cached_block", record)
-    assert engine.scheduler.kv_cache_manager.get_computed_blocks(request)[1] == 32
+    assert engine.manager.get_computed_blocks(request)[1] == 32
     dense = [probe for probe in probes if probe[0] in DENSE]
     assert probes[: len(dense)] == dense
     assert len(set(dense)) == len(dense)

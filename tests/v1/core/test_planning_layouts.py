@@ -2,12 +2,13 @@
 
 import dataclasses
 
+import planning
 import pytest
 import torch
 from planning_rule import check_plan
 from vllm.v1.kv_cache_interface import KVQuantMode
 
-from rig.adapter import planning
+from kvpatch.sim.layers import compression_field, layer, spec_class, spec_of, specs_in
 
 FP8 = {"dtype": torch.uint8, "kv_quant_mode": KVQuantMode.FP8_PER_TENSOR}
 BF16 = {"dtype": torch.bfloat16}
@@ -25,14 +26,14 @@ DS_MLA = {
 
 def attention(kind, block, precision, window=128, **fields):
     shape = {"block_size": block, "num_kv_heads": 8, "head_size": 64}
-    return planning.layer(kind, window, **shape | precision | fields)
+    return layer(kind, window, **shape | precision | fields)
 
 
 def planned(layers, **options):
     """The checked plan, and the spec that each layer ends up with."""
     plan = planning.plan(planning.config(**options), [layers], memory=1 << 34)
     check_plan([layers], plan)
-    groups = map(planning.specs_in, plan.workers[0].kv_cache_groups)
+    groups = map(specs_in, plan.workers[0].kv_cache_groups)
     return plan, {name: spec for group in groups for name, spec in group.items()}
 
 
@@ -62,13 +63,13 @@ def test_llama4_hits_with_a_layer_skipped_from_fp8(length):
 
 def deepseek_v4():
     indexer = DS_MLA | {"head_size": 128, "state_content_bytes": 132}
-    c4, c128 = {planning.COMPRESSION: 4}, {planning.COMPRESSION: 128}
+    c4, c128 = {compression_field(): 4}, {compression_field(): 128}
     return {
-        "swa.0": planning.layer("swa_mla", block_size=64, **DS_MLA),
-        "swa.1": planning.layer("swa_mla", block_size=64, **DS_MLA),
-        "c4": planning.layer("mla", block_size=256, **DS_MLA, **c4),
-        "c4.indexer": planning.layer("mla", block_size=256, **indexer, **c4),
-        "c128": planning.layer("mla", block_size=256, **DS_MLA, **c128),
+        "swa.0": layer("swa_mla", block_size=64, **DS_MLA),
+        "swa.1": layer("swa_mla", block_size=64, **DS_MLA),
+        "c4": layer("mla", block_size=256, **DS_MLA, **c4),
+        "c4.indexer": layer("mla", block_size=256, **indexer, **c4),
+        "c128": layer("mla", block_size=256, **DS_MLA, **c128),
     }
 
 
@@ -76,7 +77,7 @@ def deepseek_v4():
 def test_mla_windowed_and_indexer_specs_reach_the_worker_unchanged(names):
     layers = {name: deepseek_v4()[name] for name in names}
     _, specs = planned(layers, packed=True)
-    assert specs == {name: planning.spec_of(layers[name]) for name in names}
+    assert specs == {name: spec_of(layers[name]) for name in names}
 
 
 def test_a_promoted_windowed_mla_layer_keeps_its_format():
@@ -89,7 +90,7 @@ def test_a_promoted_windowed_mla_layer_keeps_its_format():
 
 @pytest.mark.parametrize("kind", ["full", "swa"])
 def test_deepseek_v4_serves_with_a_gqa_drafter(kind):
-    names = {field.name for field in dataclasses.fields(planning.spec_class(kind))}
+    names = {field.name for field in dataclasses.fields(spec_class(kind))}
     strided = dict.fromkeys(names & {"indexes_kv_by_block_stride"}, True)
     layers = deepseek_v4() | {"draft": attention(kind, 256, BF16, **strided)}
     plan, _ = planned(layers, packed=True)

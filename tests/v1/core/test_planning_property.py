@@ -5,12 +5,15 @@ import enum
 import random
 import re
 
+import planning
 import pytest
 import torch
 from planning_rule import check_plan
 from vllm.v1 import kv_cache_interface
 
-from rig.adapter import planning
+from kvpatch.sim.capabilities import planner
+from kvpatch.sim.layers import compression_field, layer, spec_class, spec_of
+from kvpatch.sim.layers import kinds as layer_kinds
 
 SEEDS = 100
 FORMATS = [(1, 64), (2, 64), (3, 64), (1, 128), (2, 96), (1, 576)]
@@ -24,7 +27,7 @@ VALUES = {
     "num_head_slots": [None, None, 2],
     "state_alignment": [None, 256],
     "state_content_bytes": [None, None, 584],
-    planning.COMPRESSION: [None, None, 4, 32],
+    compression_field(): [None, None, 4, 32],
 }
 # The layer's kind, the engine's config and `draw_layer` decide these.
 NOT_DRAWN = {
@@ -52,10 +55,10 @@ def values_for(field):
 
 def draw_fields(rng, kind):
     fields = {}
-    for field in dataclasses.fields(planning.spec_class(kind)):
+    for field in dataclasses.fields(spec_class(kind)):
         if field.default is dataclasses.MISSING or field.name in NOT_DRAWN:
             continue
-        if field.name == planning.COMPRESSION and "mla" not in kind:
+        if field.name == compression_field() and "mla" not in kind:
             continue
         if kind == "hidden" and field.name in VALUES:
             continue
@@ -76,28 +79,28 @@ def draw_layer(rng, kind, block, window, dcp):
     if kind == "hidden":
         fields["head_size"] *= rng.choice([1, 64])
     draft = kind == "dflash" or rng.random() < 0.2
-    if hasattr(planning.spec_class(kind), "dcp_sharded") and kind != "mamba":
+    if hasattr(spec_class(kind), "dcp_sharded") and kind != "mamba":
         fields["dcp_sharded"] = kind != "ring" and not (draft and dcp > 1)
-    layer = planning.layer(kind, window, draft, **fields)
+    one = layer(kind, window, draft, **fields)
     if "mla" not in kind and kind != "hidden" and rng.random() < 0.2:
-        page = planning.spec_of(layer).page_size_bytes
+        page = spec_of(one).page_size_bytes
         fields["page_size_padded"] = max(1 << (page - 1).bit_length(), 256)
-        layer = planning.layer(kind, window, draft, **fields)
-    return layer
+        one = layer(kind, window, draft, **fields)
+    return one
 
 
 def draw_model(rng, kinds, dcp):
     """A few kinds of layer, a few of each, interleaved."""
     block = rng.choice([32, 64, 256])
-    drawn = [*kinds, *rng.choices(planning.KINDS, k=rng.choice([0, 0, 1, 2]))]
+    drawn = [*kinds, *rng.choices(layer_kinds(), k=rng.choice([0, 0, 1, 2]))]
     if dcp > 1:  # Sharding is for full attention; a window is refused.
         drawn = [kind for kind in drawn if kind not in ("chunked", "rswa")]
     layers = []
     for kind in drawn:
-        layer = draw_layer(rng, kind, block, rng.choice([128, 128, 512]), dcp)
-        layers += [(kind, layer)] * rng.choice([1, 1, 2, 3, 7])
+        one = draw_layer(rng, kind, block, rng.choice([128, 128, 512]), dcp)
+        layers += [(kind, one)] * rng.choice([1, 1, 2, 3, 7])
     rng.shuffle(layers)
-    return {f"{kind}.{i}": layer for i, (kind, layer) in enumerate(layers)}
+    return {f"{kind}.{i}": one for i, (kind, one) in enumerate(layers)}
 
 
 def plan_or_refuse(seed, kinds, options):
@@ -110,7 +113,7 @@ def plan_or_refuse(seed, kinds, options):
     config = planning.config(num_gpu_blocks_override=1024, **options)
     config.model_config.max_model_len = 80
     try:
-        planning.group(config, layers)
+        planner().get_kv_cache_groups(config, layers)
         plan = planning.plan(config, stages)
     except (ValueError, NotImplementedError) as refusal:
         named = set(re.findall(r"\w+\.\d+", str(refusal))) & set(layers)

@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 from shadow_engine import ShadowEngine, text
 
-from rig.adapter import scheduling
-from rig.layout import Group, Layout, hybrid
+from kvpatch.sim import Group, Layout, hybrid, traits
 
 GEMMA3 = Group("full", 128), Group("swa", 128, 1024)
 GEMMA4 = Group("full", 32), Group("swa", 16, 1024)
 ODD_WINDOW = Group("full", 128), Group("swa", 128, 200)
-DEFAULT_RETENTION = None if scheduling.EAGLE_DROP else 0
+DEFAULT_RETENTION = traits.default_retention
 
 
 def flush_spare_pages(engine):
@@ -42,7 +41,7 @@ def test_reply_is_reused_when_drafts_jump_past_its_last_page_end():
         engine = ShadowEngine(layout, seed=seed)
         _, chat = engine.chat(text(301, seed), 75)
         flush_spare_pages(engine)
-        assert engine.hit(chat + text(30, seed=99)) == 320
+        assert engine.serve(chat + text(30, seed=99)) == 320
 
 
 @pytest.mark.patch("reuse-reply")
@@ -63,34 +62,39 @@ def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix(groups, replac
     """vLLM issue 57610, with no unit and in a tight pool."""
     layout = Layout(groups)
     engine = ShadowEngine(layout)
-    engine.hit(text(4100))
+    engine.serve(text(4100))
     flush_spare_pages(engine)
     shared = 4100 - replaced
-    hit = engine.hit(text(shared) + text(replaced, seed=1))
+    hit = engine.serve(text(shared) + text(replaced, seed=1))
     page = layout.scheduler_block
-    dropped = page if scheduling.EAGLE_DROP and engine.layout.lookahead else 0
+    dropped = page * engine.layout.eagle_drop
     assert hit == shared - shared % page - dropped
 
 
 @pytest.mark.parametrize("unit", [None, 16])
 def test_a_system_prompt_hits_from_the_second_request(unit):
     engine = ShadowEngine(Layout(GEMMA3, unit, retention=DEFAULT_RETENTION))
-    hits = [engine.hit(text(3000) + text(2000, seed=i)) for i in range(1, 12)]
+    hits = [engine.serve(text(3000) + text(2000, seed=i)) for i in range(1, 12)]
     assert hits == [0] + [3000 - 3000 % (unit or 128)] * 10
 
 
 def test_a_mamba_state_at_a_chunk_end_serves_a_fork():
     layout = Layout(hybrid(128, window=200), retention=DEFAULT_RETENTION)
     engine = ShadowEngine(replace(layout, max_batched_tokens=512))
-    engine.hit(text(3000))
-    assert engine.hit(text(1100) + text(100, seed=1)) == 1024
+    engine.serve(text(3000))
+    assert engine.serve(text(1100) + text(100, seed=1)) == 1024
 
 
 def test_spare_pages_never_displace_a_checkpoint():
     """The pool holds both prompts' checkpoints, but not all their windows."""
     layout = Layout((GEMMA3[0], *[ODD_WINDOW[1]] * 3), max_batched_tokens=256)
     engine = ShadowEngine(replace(layout, num_blocks=2 * 32 + 40))
-    assert [engine.hit(text(4090, seed)) for seed in (1, 2, 1, 2)] == [0, 0, 3968, 3968]
+    assert [engine.serve(text(4090, seed)) for seed in (1, 2, 1, 2)] == [
+        0,
+        0,
+        3968,
+        3968,
+    ]
 
 
 def test_a_finer_unit_adds_no_keys_or_events_to_a_page():
@@ -98,7 +102,7 @@ def test_a_finer_unit_adds_no_keys_or_events_to_a_page():
         engine = ShadowEngine(Layout(GEMMA3, unit, kv_events=True))
         engine.add(text(5000))
         engine.scheduler.schedule()
-        events = engine.scheduler.kv_cache_manager.take_events()
+        events = engine.manager.take_events()
         keys = len(engine.pool.cached_block_hash_to_block)
         return keys, sum(len(event.block_hashes) for event in events)
 

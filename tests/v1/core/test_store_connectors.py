@@ -6,14 +6,19 @@ from collections import deque
 from dataclasses import replace
 
 import pytest
+import store_connectors as connectors
 from scenarios import MAX_REPLY, random_layout, random_prompt
 from shadow_engine import ShadowEngine, text
 
-from rig.adapter import connectors, scheduling
-from rig.layout import Group, Layout, hybrid
+from kvpatch.sim import Group, Layout, Simulator, hybrid, min_blocks
+from kvpatch.sim.capabilities import has_field, interface
+from kvpatch.sim.connectors import simple_offload
 
 UNIT = 4
 LENGTH = 160
+OFFLOADS_PARTIAL_BLOCKS = has_field(
+    interface().KVCacheConfig, "cache_hit_alignment_tokens"
+)
 WINDOWS = {
     "full+swa": (Group("full", 32), Group("swa", 32, 40)),
     "small swa page": (Group("full", 32), Group("swa", 8, 20)),
@@ -25,10 +30,9 @@ LAYOUTS = {**WINDOWS, "mamba+dflash": hybrid(32, "dflash", 40)}
 
 
 def mooncake(layout):
-    scheduler = scheduling.make_scheduler(layout)
-    hasher = scheduling.block_hasher(scheduler)
-    request = scheduling.make_request("0", text(LENGTH), 1, hasher)
-    return connectors.MooncakeIndex(scheduler, request.block_hashes)
+    simulator = Simulator(layout)
+    hashes = simulator.request(text(LENGTH)).block_hashes
+    return connectors.MooncakeIndex(simulator.scheduler, hashes)
 
 
 def pages_read(groups, hit):
@@ -83,8 +87,8 @@ class OffloadEngine(ShadowEngine):
     """Runs simple_kv_offload's copies on the shadow worker's pages. A store is
     reported two steps after it copies, as a transfer takes time."""
 
-    def __init__(self, layout, connector=connectors.EagerOffload):
-        super().__init__(layout, connector)
+    def __init__(self, layout, lazy=False):
+        super().__init__(layout, **simple_offload(2000, lazy))
         self.cpu_pages = {}
         self.num_loads = 0
         self.reports = deque([None, None])
@@ -117,16 +121,16 @@ class OffloadEngine(ShadowEngine):
 
 
 def loadable(layout, tokens):
-    """0.28.0's simple offload stores and loads whole scheduler blocks only."""
-    grain = layout.scheduler_block if scheduling.EAGLE_DROP else UNIT
+    """At first, simple offload stored and loaded whole scheduler blocks only."""
+    grain = UNIT if OFFLOADS_PARTIAL_BLOCKS else layout.scheduler_block
     return tokens - tokens % grain
 
 
 def offloaded_hit(layout, length, extra):
     engine = OffloadEngine(layout)
-    engine.hit(text(length), max_tokens=3)
+    engine.serve(text(length), max_tokens=3)
     engine.forget_gpu_cache()
-    return engine.hit(text(length) + text(extra, seed=1))
+    return engine.serve(text(length) + text(extra, seed=1))
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -135,7 +139,7 @@ def test_offloaded_prompt_hits_at_its_last_boundary(name):
     for length in (63, 64, 65, 99, 100, 101):
         for extra in (0, 30):
             least = loadable(layout, length - 1)
-            if scheduling.EAGLE_DROP and layout.has_mamba:
+            if not OFFLOADS_PARTIAL_BLOCKS and layout.has_mamba:
                 # There a Mamba state exists at some of those boundaries only.
                 least = offloaded_hit(replace(layout, unit=None), length, extra)
             assert least <= offloaded_hit(layout, length, extra) <= length
@@ -144,12 +148,12 @@ def test_offloaded_prompt_hits_at_its_last_boundary(name):
 @pytest.mark.parametrize("name", WINDOWS)
 def test_offload_extends_a_local_hit_that_ends_inside_a_page(name):
     engine = OffloadEngine(Layout(WINDOWS[name], UNIT, num_blocks=200))
-    engine.hit(text(70))
+    engine.serve(text(70))
     local = {block.block_id for block in engine.pool.blocks if block.block_hash}
-    engine.hit(text(110), max_tokens=3)
+    engine.serve(text(110), max_tokens=3)
     cached = {block.block_id for block in engine.pool.blocks if block.block_hash}
     engine.pool.evict_blocks(cached - local)
-    assert engine.hit(text(110)) == loadable(engine.layout, 109)
+    assert engine.serve(text(110)) == loadable(engine.layout, 109)
     assert engine.num_loads
 
 
@@ -158,13 +162,13 @@ def test_offload_stores_no_page_that_is_still_being_filled():
     groups = Group("full", 32), Group("swa", 4, 4)
     engine = OffloadEngine(Layout(groups, UNIT, num_blocks=200, max_batched_tokens=32))
     _, chat = engine.chat(text(63), 6)
-    engine.hit(chat, max_tokens=3)
+    engine.serve(chat, max_tokens=3)
     engine.forget_gpu_cache()
-    assert engine.hit(chat) == loadable(engine.layout, 68)
+    assert engine.serve(chat) == loadable(engine.layout, 68)
 
 
-def run_offload_traffic(rng, layout, connector):
-    engine = OffloadEngine(layout, connector)
+def run_offload_traffic(rng, layout, lazy):
+    engine = OffloadEngine(layout, lazy)
     for _ in range(12):
         earlier = [list(request.all_token_ids) for request in engine.requests.values()]
         earlier += [request.prompt_token_ids for request in engine.requests.values()]
@@ -177,13 +181,13 @@ def run_offload_traffic(rng, layout, connector):
     return engine
 
 
-@pytest.mark.parametrize("connector", [connectors.EagerOffload, connectors.LazyOffload])
-def test_offload_under_pressure_reads_no_wrong_kv(connector):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_offload_under_pressure_reads_no_wrong_kv(lazy):
     shapes = [("full", "swa"), ("full", "mamba", "swa"), ("full", "mamba", "dflash")]
     num_loads = 0
     for seed in range(40):
         rng = random.Random(seed)
         layout = random_layout(rng, shapes)
-        layout = replace(layout, num_blocks=scheduling.min_blocks(layout) + 10)
-        num_loads += run_offload_traffic(rng, layout, connector).num_loads
+        layout = replace(layout, num_blocks=min_blocks(layout) + 10)
+        num_loads += run_offload_traffic(rng, layout, lazy).num_loads
     assert num_loads

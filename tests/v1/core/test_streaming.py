@@ -3,7 +3,7 @@
 import pytest
 from shadow_engine import ShadowEngine, text
 
-from rig.layout import Group, Layout
+from kvpatch.sim import Group, Layout
 
 FULL = Group("full", 128)
 LAYOUTS = [(FULL, Group("mamba", 128)), (FULL, Group("swa", 128, 200))]
@@ -13,7 +13,7 @@ LAYOUTS = [(FULL, Group("mamba", 128)), (FULL, Group("swa", 128, 200))]
 def test_a_grown_prompt_hits_within_a_unit_of_its_end(groups):
     engine = ShadowEngine(Layout(groups, 16))
     _, tokens = engine.stream([text(140), text(70, seed=1)], max_tokens=5)
-    assert engine.hit(tokens[:214] + text(20, seed=2)) == 208
+    assert engine.serve(tokens[:214] + text(20, seed=2)) == 208
 
 
 @pytest.mark.parametrize("groups", LAYOUTS)
@@ -22,7 +22,7 @@ def test_a_discarded_token_leaves_no_key(groups):
     engine = ShadowEngine(Layout(groups, 16))
     sampled, _ = engine.stream([text(123), text(70, seed=1)], max_tokens=5)
     assert len(sampled) == 128
-    assert engine.hit(sampled + text(20, seed=2)) <= 112
+    assert engine.serve(sampled + text(20, seed=2)) <= 112
 
 
 def test_a_later_input_fits_the_pool_that_fits_it_cold():

@@ -19,7 +19,7 @@ def main(tree, output):
     from scenarios import run_random_scenario
     from shadow_worker import ShadowWorker
 
-    from rig.adapter import scheduling
+    from kvpatch.sim import traits
 
     steps = []
     copy = ShadowWorker.copy
@@ -36,7 +36,7 @@ def main(tree, output):
     recording = {
         "worker_source": worker_source,
         "steps": steps,
-        "kv_outermost": scheduling.EAGLE_DROP,  # Only 0.28.0 has such backends.
+        "kv_outermost": traits.kv_outermost,
     }
     output.write_text(json.dumps(recording))
 

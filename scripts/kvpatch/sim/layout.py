@@ -1,10 +1,10 @@
-"""A KV-cache layout and engine settings, described without any pin's API."""
+"""A KV-cache layout and engine settings, described without any release's API."""
 
 from dataclasses import dataclass
 from math import lcm
 from typing import Literal
 
-Kind = Literal["full", "mla", "swa", "dflash", "mamba"]
+Kind = Literal["full", "mla", "swa", "dflash", "chunked", "mamba"]
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,11 @@ class Group:
     kind: Kind
     page: int
     window: int = 0
+    """The sliding window, or the chunk of chunked-local attention."""
     draft: bool = False
     """Holds an EAGLE or MTP drafter's KV, which depends on the next tokens."""
+    head_size: int = 1
+    """Tells otherwise equal groups apart, so that each is looked up alone."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,23 @@ class Layout:
     """`--enable-mamba-shared-prefix-checkpoint`."""
     kv_events: bool = False
     marks_draft_groups: bool = False
-    """0.28.0 marks the draft groups of DeepSeek-V4 only. Unmarked, every group
-    takes the EAGLE drop."""
+    """Some models mark their draft groups. Unmarked, every group takes the EAGLE
+    drop."""
+    eagle_drop: bool = False
+    """A hit matches one unit or block more and drops it, instead of hashing the
+    lookahead. It is a choice only where a release has both."""
+    checkpoint_alignment: int = 1
+    """An exported Mamba state lies a multiple of this from its chunk's start."""
+    resume_policy: Literal["adaptive", "fixed"] = "adaptive"
+    """`--prefix-cache-resume-policy`, where the tree has it."""
+    prefix_caching: bool = True
+    chunked_prefill: bool = True
+    encoder_budget: int = 0
+    """Image tokens that a step may encode, and that the encoder cache holds."""
+    bidirectional_images: bool = False
+    """An image's tokens attend to each other, so no chunk may end among them."""
+    scheduler: Literal["plain", "diffusion", "prefix_lm"] = "plain"
+    """The `Scheduler` subclass. A diffusion canvas is `spec_tokens` wide."""
 
     def span(self, group: Group) -> int:
         """Tokens that one block-table entry of `group` covers."""

@@ -1,28 +1,18 @@
-"""Builds the scheduler side of the real store connectors, without their transports."""
+"""What the real store connectors' scheduler side decides, without their transports."""
 
 import dataclasses
-import importlib
-import importlib.util
 from collections.abc import Collection, Sequence
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import (
-    SimpleCPUOffloadConnector,
-)
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
+from kvpatch.sim.capabilities import parameters
+from kvpatch.sim.connectors import mooncake
+
 Key = tuple[int, int]
 """A stored page: its group, and the prefix length whose hash names it."""
-
-_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
-
-
-def _mooncake(module: str) -> ModuleType:
-    moved = importlib.util.find_spec(f"{_CONNECTORS}.mooncake_store")
-    package = "mooncake_store" if moved else "mooncake.store"
-    return importlib.import_module(f"{_CONNECTORS}.{package}.{module}")
 
 
 class MooncakeIndex:
@@ -32,20 +22,20 @@ class MooncakeIndex:
         self._hashes = hashes
         self._unit: int = scheduler.hash_block_size
         cache = scheduler.kv_cache_config
-        cls = _mooncake("coordinator").MooncakeStoreCoordinator
+        cls = mooncake("coordinator").MooncakeStoreCoordinator
         sizes = scheduler.block_size, self._unit
         core = scheduler.kv_cache_manager.coordinator
         self._pages: list[int] = [m.block_size for m in core.single_type_managers]
         if hasattr(cls, "from_kv_cache_config"):
             self._store = cls.from_kv_cache_config(cache, scheduler.vllm_config, *sizes)
         else:
-            self._store = cls(
-                cache.kv_cache_groups,
-                *sizes,
-                use_eagle=scheduler.use_eagle,
-                retention_interval=core.retention_interval,
-                partial_hash_hits=cache.partial_hash_hits,
-            )
+            known = vars(cache) | {
+                "use_eagle": scheduler.use_eagle,
+                "retention_interval": core.retention_interval,
+            }
+            options = list(parameters(cls))[3:]
+            settings = {name: known[name] for name in options if name in known}
+            self._store = cls(cache.kv_cache_groups, *sizes, **settings)
 
     @property
     def is_fine_grained(self) -> bool:
@@ -78,9 +68,9 @@ class MooncakeIndex:
         self, num_tokens: int, exists: set[tuple[int, bytes]]
     ) -> tuple[int, dict[int, int]]:
         """The hit, and the groups whose last page is loaded under a later key."""
-        cls = _mooncake("worker").MooncakeStoreWorker
+        cls = mooncake("worker").MooncakeStoreWorker
         if not hasattr(cls, "_longest_hit"):  # 0.28.0 loads the hit's own key.
-            pool = _mooncake("coordinator").ExternalCachedBlockPool(self._unit, exists)
+            pool = mooncake("coordinator").ExternalCachedBlockPool(self._unit, exists)
             limit = self._store.align_lookup_length(num_tokens - 1)
             return self._store.find_longest_cache_hit(self._hashes, limit, pool)[1], {}
         worker = SimpleNamespace(
@@ -93,34 +83,6 @@ class MooncakeIndex:
         result, _ = cls._longest_hit(worker, num_tokens, limit, self._hashes, exists)
         tails = {tail.group_id: tail.num_tokens for tail in result.tail_key_boundaries}
         return result.hit_length, tails
-
-
-class EagerOffload(SimpleCPUOffloadConnector):
-    """simple_kv_offload with pages of one byte, and room for 2,000 of them."""
-
-    lazy = False
-
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        vllm_config.kv_transfer_config.kv_connector_extra_config = {
-            "cpu_bytes_to_use": 2000,
-            "lazy_offload": self.lazy,
-        }
-        tensor = SimpleNamespace(
-            size=kv_cache_config.num_blocks,
-            layers=[],
-            layer_stride=1,
-            block_stride=1,
-            offset=0,
-            shared_by=[],
-        )
-        cache = dataclasses.replace(kv_cache_config, kv_cache_tensors=[tensor])
-        super().__init__(vllm_config, role, cache)
-
-
-class LazyOffload(EagerOffload):
-    """Stores a page only when the GPU pool is about to evict it."""
-
-    lazy = True
 
 
 @dataclasses.dataclass

@@ -1,1 +1,0 @@
-"""The only code that knows a pin's API. Importing a submodule imports vLLM."""
