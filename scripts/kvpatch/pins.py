@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from packaging.version import Version
-
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.tables import read_rows
 
@@ -81,8 +79,13 @@ def get_pin(version: str | None = None) -> Pin:
     )
 
 
+def release_number(version: str) -> list[int]:
+    """A key that orders releases. scripts/test runs this before `packaging` exists."""
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
 def pins_near(pin: Pin) -> list[Pin]:
     """Return every pin: this one, then by distance, the newer of two first."""
-    pins = sorted(all_pins(), key=lambda other: Version(other.version), reverse=True)
+    pins = sorted(all_pins(), key=lambda p: release_number(p.version), reverse=True)
     place = [other.version for other in pins].index(pin.version)
     return sorted(pins, key=lambda other: abs(pins.index(other) - place))
