@@ -44,7 +44,12 @@ def pytest_collection_modifyitems(items):
     marks = {item: mark for item in items if (mark := item.get_closest_marker("patch"))}
     if not marks:
         return
-    series = {pin: {patch.name for patch in read_series(pin)} for pin in all_pins()}
+    series = {
+        pin: {
+            name for patch in read_series(pin) for name in (patch.name, *patch.replaces)
+        }
+        for pin in all_pins()
+    }
     names = {mark.args[0] for mark in marks.values()}
     if unknown := names.difference(*series.values()):
         raise pytest.UsageError(f"no series has the patch {min(unknown)}")

@@ -22,6 +22,7 @@ class Offer:
 @dataclass
 class Load:
     name: str
+    request: object
     tokens: list
     end: int
     tables: list
@@ -72,6 +73,7 @@ class OffloadConnector(KVConnectorBase_V1, SupportsHMA):
         self.loads.append(
             Load(
                 request.request_id,
+                request,
                 list(request.all_token_ids),
                 offer.end,
                 blocks.get_block_ids(),

@@ -172,9 +172,15 @@ def test_hits_stay_block_aligned_without_a_unit(groups):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_request_that_fits_cold_also_runs_warm(name):
     layout = replace(LAYOUTS[name], max_model_len=124, max_batched_tokens=128)
-    engine = ShadowEngine(
-        replace(layout, num_blocks=min_blocks(layout) + traits.eagle_drop)
-    )
+    engine = ShadowEngine(replace(layout, num_blocks=min_blocks(layout)))
     assert engine.serve(text(119)) == 0
     # With no room for the copy the hit is whole pages, of which EAGLE may drop one.
     assert engine.serve(text(119)) >= (64 if dropped_tokens(layout) else 96)
+
+
+def test_twin_continuations_copy_only_written_pages():
+    engine = ShadowEngine(Layout((Group("full", 816), Group("mamba", 816)), 16))
+    engine.serve(text(6000))
+    # 0.35.0 keys a prompt below its last token, and 0.28.0 at its end too.
+    first_hit = 5984 if traits.lookahead_hashes else 6000
+    assert min(engine.burst([text(9000)] * 2)) == first_hit

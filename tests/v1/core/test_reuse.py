@@ -108,3 +108,26 @@ def test_a_finer_unit_adds_no_keys_or_events_to_a_page():
 
     assert counts(2) == counts(4)
     assert max(counts(2)) <= 2 * (5000 // 128 + 2)
+
+
+QWEN = Layout((Group("full", 1056), *[Group("mamba", 1056)] * 3), 16)
+
+
+@pytest.mark.patch("reuse-reply")
+def test_beside_mamba_a_short_shared_prefix_hits_from_the_third_request():
+    """vLLM PR 46384."""
+    engine = ShadowEngine(QWEN)
+    hits = [engine.serve(text(560) + text(1386, seed=i)) for i in range(1, 7)]
+    assert hits[2:] == [560] * 4
+
+
+@pytest.mark.patch("reuse-reply")
+def test_beside_mamba_each_turn_hits_near_the_tokens_that_it_drops():
+    """Qwen3 issue 1826: the template drops the last prompt's final four tokens."""
+    engine, prompt, lost = ShadowEngine(QWEN), text(1200), {}
+    engine.serve(prompt, max_tokens=8)
+    for turn in range(1, 33):
+        branch = len(prompt) - 4
+        prompt = prompt[:branch] + text(301, seed=turn)
+        lost[turn] = branch - engine.serve(prompt, max_tokens=8)
+    assert {turn: n for turn, n in lost.items() if n > 64 + QWEN.unit} == {}

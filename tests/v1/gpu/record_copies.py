@@ -4,7 +4,6 @@ usage: record_copies.py TREE OUTPUT.json
 """
 
 import json
-import random
 import sys
 from pathlib import Path
 
@@ -16,7 +15,8 @@ def main(tree, output):
     from rig import environment
 
     environment.activate(tree)
-    from scenarios import run_random_scenario
+    from outcomes import run
+    from scenarios import random_scenario
     from shadow_worker import ShadowWorker
 
     from kvpatch.sim import traits
@@ -31,7 +31,7 @@ def main(tree, output):
 
     ShadowWorker.copy = record
     for seed in range(100):
-        run_random_scenario(random.Random(seed))
+        run(random_scenario(seed))
     worker_source = (tree / "vllm/v1/worker/utils.py").read_text()
     recording = {
         "worker_source": worker_source,

@@ -1,0 +1,30 @@
+"""The seeded scenarios, which run once for all the tests that judge them."""
+
+import pytest
+
+from rig import trees
+
+SEEDS = range(400)
+
+
+@pytest.fixture(scope="session")
+def scenarios():
+    from scenarios import random_scenario
+
+    return [random_scenario(seed) for seed in SEEDS]
+
+
+@pytest.fixture(scope="session")
+def ours(scenarios):
+    import outcomes
+
+    return [outcomes.run(scenario) for scenario in scenarios]
+
+
+@pytest.fixture(scope="session")
+def stock(tree):
+    """An executor on the release without patches."""
+    import outcomes
+
+    with outcomes.process_on(trees.stock(trees.pin_of(tree))) as executor:
+        yield executor

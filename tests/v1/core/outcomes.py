@@ -1,0 +1,120 @@
+"""Runs a scenario, here or on stock, and says what is wrong with the outcome."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from unittest import mock
+
+from scenarios import startable
+from shadow_checks import FalseCommonPrefix, FalseEvent, Leak
+from shadow_engine import ShadowEngine
+from shadow_worker import WrongKV
+
+from kvpatch.sim import Stalled
+from rig import environment
+
+FAULTS = {
+    WrongKV: "wrong-kv",
+    Stalled: "stall",
+    Leak: "leak",
+    FalseCommonPrefix: "false-common-prefix",
+    FalseEvent: "false-event",
+}
+KINDS = (*FAULTS.values(), "crash")
+KINDS_BESIDE_STOCK = "unfinished", "slower", "split"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    unit: int | None
+    faults: dict
+    """Kind -> message. A fault ends the run unless it is a false claim."""
+    num_steps: int
+    hits: dict
+    split: set
+    """The requests whose first step did not finish their prompt."""
+    trace: list
+    """What each step told the worker."""
+
+    @property
+    def is_sound(self):
+        """Whether every request ran to its end on the right KV."""
+        return not self.faults.keys() & {"wrong-kv", "stall", "crash"}
+
+
+def play(engine, scenario):
+    if scenario.starts_full:
+        engine.fill_pool()
+    for method, arguments in scenario.script:
+        getattr(engine, method)(**arguments)
+    engine.drain()
+
+
+def engine_for(scenario):
+    return ShadowEngine(startable(scenario.layout), scenario.connector, scenario.seed)
+
+
+def run(scenario):
+    engine, faults = engine_for(scenario), {}
+
+    def note_fault(function, *arguments):
+        try:
+            function(*arguments)
+        except Exception as error:
+            faults.setdefault(FAULTS.get(type(error), "crash"), repr(error)[:200])
+
+    engine.verify = note_fault
+    note_fault(play, engine, scenario)
+    steps = sum(step.is_busy for step in engine.trace)
+    return Outcome(
+        engine.layout.unit, faults, steps, engine.hits, engine.split, engine.trace
+    )
+
+
+def beside_stock(scenario, ours, stock):
+    """Kind -> message. A run of stock's that is not sound sets no bar."""
+    if not stock.is_sound:
+        return {}
+    if unfinished := ours.faults.get("stall") or ours.faults.get("crash"):
+        return {"unfinished": unfinished}
+    if not ours.is_sound:
+        return {}
+    faults = {}
+    if ours.num_steps > (2 if ours.unit else 1.1) * stock.num_steps:
+        faults["slower"] = f"{ours.num_steps} steps against {stock.num_steps}"
+    # Stock itself splits for Mamba, where the hit and the unit say.
+    alike = ours.unit == stock.unit or not scenario.layout.has_mamba
+    split = sorted(
+        name
+        for name in ours.split - stock.split
+        if ours.hits[name] == stock.hits.get(name) or not scenario.layout.has_mamba
+    )
+    if split and alike and not scenario.layout.chunked_prefill:
+        faults["split"] = f"requests {split} are split"
+    return faults
+
+
+def first_difference(ours, stock):
+    for number, (a, b) in enumerate(zip_longest(ours.trace, stock.trace), 1):
+        if a != b:
+            return f"step {number}: {a} against {b}"[:400]
+    return None
+
+
+def with_layout(scenario, **settings):
+    return replace(scenario, layout=replace(scenario.layout, **settings))
+
+
+@contextlib.contextmanager
+def process_on(tree):
+    """An executor whose one process imports vLLM from `tree`."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as executor:
+        with mock.patch.dict(os.environ, environment.for_child(tree)):
+            executor.submit(logging.disable, logging.WARNING)
+            executor.submit(environment.activate, tree)
+        yield executor
