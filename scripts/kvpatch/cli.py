@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import json
 import os
 import signal
@@ -18,6 +19,7 @@ _EPILOG = """\
 examples:
   kvpatch apply                   patch the vLLM installed in this environment
   kvpatch apply ~/vllm --signoff  one commit a patch on a git checkout
+  kvpatch apply --fixes           the fixes, and no feature
   kvpatch apply --only NAME       one patch, with those that it requires
   kvpatch check                   which faults does this vLLM have?
 
@@ -58,6 +60,16 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
 
+    def names(command: argparse.ArgumentParser, option: str, text: str) -> None:
+        command.add_argument(
+            option,
+            action="extend",
+            type=lambda names: [name.strip() for name in names.split(",")],
+            default=[],
+            metavar="NAME",
+            help=f"{text}; repeat it, or separate names with commas",
+        )
+
     def add(
         name: str,
         run: Callable[[argparse.Namespace], commands.Report],
@@ -93,14 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         if pin:
             command.add_argument("--pin", metavar="VERSION", help=pin)
         if only:
-            command.add_argument(
-                "--only",
-                action="extend",
-                type=lambda names: [name.strip() for name in names.split(",")],
-                default=[],
-                metavar="NAME",
-                help=f"{only}; repeat it, or separate names with commas",
-            )
+            names(command, "--only", only)
         if reports:
             command.add_argument("--json", action="store_true", help="print JSON")
         return command
@@ -108,11 +113,15 @@ def _parser() -> argparse.ArgumentParser:
     def flag(command: argparse.ArgumentParser, name: str, text: str) -> None:
         command.add_argument(name, action="store_true", help=text)
 
+    def choice(command: argparse.ArgumentParser) -> None:
+        flag(command, "--fixes", "every fix, and no feature but those of --only")
+        names(command, "--skip", "not this patch, nor those that require it")
+
     add(
         "list",
         commands.list_patches,
         "list the patches of a pin",
-        "Shows what each does, its upstream status and what it requires.",
+        "Shows what each does, its severity, its upstream status and what it requires.",
     )
 
     command = add(
@@ -126,11 +135,12 @@ def _parser() -> argparse.ArgumentParser:
         pin=_PIN_FROM_VERSION,
         only="only this patch and those that it requires",
     )
+    choice(command)
     flag(command, "--dry-run", "check everything and write nothing")
     flag(command, "--signoff", "checkout: add your Signed-off-by to each commit")
     flag(command, "--force", "install: patch files that were edited since installing")
 
-    add(
+    command = add(
         "status",
         commands.status,
         "say whether each patch is applied, absent or conflicting",
@@ -139,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         pin=_PIN_FROM_VERSION,
         only="only this patch and those that it requires",
     )
+    choice(command)
 
     command = add(
         "revert",
@@ -149,6 +160,7 @@ def _parser() -> argparse.ArgumentParser:
         "revert them. Your own commits always stay.",
         target=True,
         pin=_PIN_FROM_VERSION,
+        only="only this patch, which none that stays may require",
     )
     flag(command, "--dry-run", "check everything and write nothing")
     flag(command, "--force", "install: discard edits made to patched files")
@@ -239,6 +251,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path may hold any bytes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # `docker stop` and `timeout` then roll back, as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

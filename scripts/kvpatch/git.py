@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -123,6 +123,12 @@ class Git:
     def __call__(self, *args: str | Path, stdin: bytes = b"") -> str:
         return os.fsdecode(self.raw(*args, stdin=stdin)).rstrip("\n")
 
+    def log(self, form: str, *args: str) -> list[str]:
+        """Return `form` for each commit, as text whatever the locale."""
+        options = ("-z", "--no-show-signature", "--encoding=UTF-8", f"--format={form}")
+        listing = self.raw("log", *options, *args, "--")
+        return listing.decode(errors="replace").split("\0")[:-1]
+
     def resolve(self, revision: str) -> str | None:
         result = self.attempt("rev-parse", "--quiet", "--verify", revision)
         return result.stdout.decode().strip() or None
@@ -144,6 +150,14 @@ class Git:
                 "finish it with --continue, or give up with --abort",
             )
 
+    def refuse_edits(self, besides: Collection[str] = ()) -> None:
+        if edited := sorted(set(self.edited_files()).difference(besides)):
+            raise KvpatchError(
+                Exit.CONFLICT,
+                f"{self.cwd} has uncommitted changes ({edited[0]}): "
+                "commit or stash them first",
+            )
+
     def unmerged_files(self) -> list[str]:
         return self("diff", "--name-only", "--diff-filter=U").splitlines()
 
@@ -161,7 +175,7 @@ def scratch_repo(*borrow: Path) -> Iterator[Git]:
     with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
         git = Git(Path(folder))
         git("init", "--quiet", "--template=")
-        (git.cwd / ".git/objects/info/alternates").write_text(
-            "".join(f"{path.absolute()}\n" for path in borrow)
+        (git.cwd / ".git/objects/info/alternates").write_bytes(
+            b"".join(os.fsencode(path.absolute()) + b"\n" for path in borrow)
         )
         yield git

@@ -1,5 +1,7 @@
 """What a command prints."""
 
+import shlex
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +29,13 @@ def about(target: Target) -> dict[str, Any]:
         "kind": "checkout" if target.is_checkout else "install",
         "version": target.version(),
     }
+
+
+def command_for(args: Namespace, verb: str, *options: str) -> str:
+    """Return a kvpatch command that works on the same vLLM as this run."""
+    words = ["kvpatch", verb, *([str(args.path)] if args.path else [])]
+    words += ["--python", args.python] if args.python else []
+    return shlex.join([*words, *options])
 
 
 def title(target: Target) -> str:

@@ -1,5 +1,6 @@
 """A pin's patches, in order, with what their messages say about them."""
 
+import codecs
 import email
 import email.policy
 import hashlib
@@ -104,6 +105,7 @@ def split_name(message: str) -> tuple[str | None, str]:
 
 def parse_patch(path: Path, data: bytes) -> Patch:
     """Read the message of a `git format-patch` file. The diff is left to git."""
+    data = data.removeprefix(codecs.BOM_UTF8)
     if data.partition(b"\n")[0].endswith(b"\r"):
         data = data.replace(b"\r\n", b"\n")
     head = re.split(rb"^(?:---\s|diff -|Index: )", data, maxsplit=1, flags=re.M)[0]
@@ -226,3 +228,12 @@ def closure(series: Sequence[Patch], patches: Iterable[Patch]) -> list[Patch]:
         if patch.name in wanted:
             wanted.update(patch.requires)
     return [patch for patch in series if patch.name in wanted]
+
+
+def dependents(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
+    """Return the patches of these names and all that require them, in series order."""
+    found = set(names)
+    for patch in series:
+        if found.intersection(patch.requires):
+            found.add(patch.name)
+    return [patch for patch in series if patch.name in found]

@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import os
 import re
 import shutil
 import subprocess
@@ -19,9 +20,9 @@ from kvpatch.pins import Pin, all_pins
 _FIND_VLLM = """
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
-import importlib.util
+import importlib.util, os
 spec = importlib.util.find_spec("vllm")
-print("\\n" + (spec and spec.origin or ""))
+os.write(1, b"\\n" + os.fsencode(spec and spec.origin or "") + b"\\0")
 """
 
 
@@ -42,7 +43,7 @@ class Target:
             git = Git(self.root, isolated=False)
             tag = git.attempt("describe", "--tags", "--abbrev=0", "--match=v[0-9]*")
             if tag.returncode == 0:
-                return tag.stdout.decode().strip().removeprefix("v")
+                return os.fsdecode(tag.stdout).strip().removeprefix("v")
         metadata = r"^Version: *(\S+)"
         sources = [
             (self.package / "_version.py", r"""^__version__\b.*=\s*['"](.+?)['"]"""),
@@ -77,8 +78,8 @@ class Target:
         hashes = {}
         for folder in self._dist_info():
             if (folder / "RECORD").is_file():
-                lines = (folder / "RECORD").read_text(encoding="utf-8").splitlines()
-                for row in csv.reader(lines):
+                text = (folder / "RECORD").read_text(encoding="utf-8", errors="replace")
+                for row in csv.reader(text.splitlines()):
                     if len(row) > 1 and row[0].startswith("vllm/"):
                         kind, _, digest = row[1].partition("=")
                         if kind == "sha256" and not row[0].endswith(".pyc"):
@@ -127,8 +128,8 @@ def find_target(path: Path | None = None, python: str | None = None) -> Target:
 
 
 def _installed_package(python: str) -> Path:
-    result = subprocess.run([python, "-c", _FIND_VLLM], capture_output=True, text=True)
-    origin = (result.stdout.splitlines() or [""])[-1]
+    result = subprocess.run([python, "-c", _FIND_VLLM], capture_output=True)
+    origin = os.fsdecode(result.stdout.partition(b"\0")[0].rpartition(b"\n")[2])
     if result.returncode or not origin:
         raise KvpatchError(
             Exit.UNSUPPORTED,

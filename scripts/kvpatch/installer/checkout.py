@@ -1,23 +1,16 @@
-"""Patch a git checkout of vLLM: one commit a patch.
+"""Patch a git checkout of vLLM: one commit a patch."""
 
-The commits are made aside. Then the files, the index and last the branch move to
-them, after a note in .git/kvpatch that lets the next run undo a move cut short.
-"""
-
-import os
 import re
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Any
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import replace_file
-from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
+from kvpatch.git import AUTHOR_EMAIL
+from kvpatch.installer.branch import Branch
+from kvpatch.installer.branch import Record as Record
 from kvpatch.installer.outcome import Outcome
-from kvpatch.installer.record import dump_record, load_record
 from kvpatch.installer.sandbox import (
     Files,
     Sandbox,
@@ -25,41 +18,15 @@ from kvpatch.installer.sandbox import (
     files_at,
     read_file,
     sandbox,
-    stage,
 )
-from kvpatch.installer.survey import State, Survey, survey
-from kvpatch.installer.swap import prune_folders, require_writable, swapping
+from kvpatch.installer.survey import State, Survey, refuse_needed, survey
+from kvpatch.installer.swap import require_writable
 from kvpatch.pins import Pin
 from kvpatch.series import Patch
-from kvpatch.target import Target
-
-_PROJECT = {"NAME": AUTHOR_NAME, "EMAIL": AUTHOR_EMAIL}
 
 
-@dataclass(frozen=True)
-class Record:
-    pins: dict[str, str] = field(default_factory=dict)
-    """The pin behind each commit that `apply` made."""
-    moving: list[str] = field(default_factory=list)
-    """The old and the new HEAD, while a move is under way."""
-
-    @staticmethod
-    def parse(fields: dict[str, Any]) -> "Record":
-        return Record(dict(fields["pins"]), list(fields["moving"]))
-
-
-class Checkout:
-    """One run's view of the repository. Create it while holding the target's lock."""
-
-    def __init__(self, target: Target) -> None:
-        self.root = target.root
-        self.git = Git(target.root, isolated=False)
-        self.folder = self.git.path("kvpatch")
-        self.index = self.folder.with_name("index")
-        self.staging = self.root / ".kvpatch-tmp"
-        self.record = load_record(self.folder / "record.json", Record.parse) or Record()
-        self.head = self.git("rev-parse", "--verify", "HEAD")
-        self.interrupted = self.staging.exists()
+class Checkout(Branch):
+    """Works out which commits the patches give. Create it under the target's lock."""
 
     def recorded_pin(self) -> str | None:
         """Return the pin that `apply` last used on this branch."""
@@ -83,7 +50,8 @@ class Checkout:
         self, pin: Pin, series: Sequence[Patch], wanted: Sequence[Patch]
     ) -> Survey:
         with self._sandbox(pin, series) as box:
-            tree = self._store(box, self.head, self.git.edited_files())
+            edited = self.git.edited_files() + self._hidden_edits(box.paths(*series))
+            tree = self._store(box, self.head, edited)
             return survey(box, tree, wanted, checkout=True)
 
     def apply(
@@ -100,13 +68,10 @@ class Checkout:
         with self._sandbox(pin, series) as box:
             tree = self._store(box, self.head)
             plan = survey(box, tree, wanted, checkout=True)
-            for verdict in plan.having(State.CONFLICTING):
-                raise KvpatchError(
-                    Exit.CONFLICT,
-                    f"{verdict.patch.name} {verdict.detail} in {self.root}: choose "
-                    "other patches with --only, or merge it by hand with "
-                    f"`git am -3 -k '{verdict.patch.path}'`",
-                )
+            if len(plan.having(State.APPLIED)) < len(wanted):
+                self._refuse_older_series(box)
+            if plan.having(State.CONFLICTING):
+                raise self._conflict(box, plan, dry_run)
             steps = []
             for verdict in plan.having(State.ABSENT):
                 message = verdict.patch.message_with(sign)
@@ -117,184 +82,138 @@ class Checkout:
         if steps and not dry_run:
             commits = self._commit(self.head, steps, as_project=True)
             self._move(commits[-1], dict.fromkeys(commits, pin.version))
-        return Outcome(plan.names(State.ABSENT), plan.names(State.APPLIED), files)
+        new = plan.names(State.ABSENT)
+        return Outcome(new, plan.names(State.APPLIED), files, [*plan.found, *new])
+
+    def _conflict(self, box: Sandbox, plan: Survey, dry_run: bool) -> KvpatchError:
+        """Store what `git am -3` needs to reach the conflict, and say how to go on."""
+        first, *_ = plan.having(State.CONFLICTING)
+        by_hand = "leave out --dry-run for a `git am` command to merge it by hand"
+        if not dry_run:
+            missing = [v.patch for v in plan.verdicts if v.state is not State.APPLIED]
+            mailbox = self.folder / "missing.mbox"
+            require_writable([mailbox])
+            self.git("unpack-objects", "-q", stdin=box.merge_bases(missing))
+            self.folder.mkdir(exist_ok=True)
+            replace_file(mailbox, b"".join(box.mergeable[p.name].data for p in missing))
+            by_hand = (
+                f"merge by hand there with `git am -3 -k {shlex.quote(str(mailbox))}`"
+            )
+        return KvpatchError(
+            Exit.CONFLICT,
+            f"{first.patch.name} {first.detail} in {self.root}: go without it with "
+            f"`--skip {','.join(plan.names(State.CONFLICTING))}`, or {by_hand}",
+        )
+
+    def _refuse_older_series(self, box: Sandbox) -> None:
+        """A new text of a patch must not go on top of its old one."""
+        if not (made := self._recorded_commits()):
+            return
+        ours = [patch for patch in box.series if _untagged(patch.subject) in made]
+        then = survey(box, self._store(box, [*made.values()][-1]), ours, checkout=True)
+        if len(then.having(State.APPLIED)) < len(made):
+            raise KvpatchError(
+                Exit.CONFLICT,
+                f"{self.root} has the commits of another series: "
+                "run `kvpatch revert`, then this command again",
+            )
 
     def revert(
-        self, pin: Pin, series: Sequence[Patch], *, dry_run: bool = False
+        self,
+        pin: Pin,
+        series: Sequence[Patch],
+        *,
+        dry_run: bool = False,
+        only: Sequence[Patch] = (),
     ) -> Outcome:
         """Drop our commits from the tip; undo those further down with new commits."""
         self._prepare(dry_run)
+        chosen = {_untagged(p.subject): p.name for p in (only or series)}
+        droppable = set(self.record.pins)
+        if only:
+            with self._sandbox(pin, series) as box:
+                self._refuse_older_series(box)
+                now = survey(box, self._store(box, self.head), series, checkout=True)
+            refuse_needed(series, now.found, only)
+            droppable = {c for s, c in self._recorded_commits().items() if s in chosen}
         base = self.head
-        while base in self.record.pins and not self._is_published(base):
+        while base in droppable and not self._is_published(base):
             base = self.git("rev-parse", f"{base}^")
-        dropped = self._subjects(f"{base}..{self.head}")
-        committed = self._subjects(base)
-        undone = [patch.name for patch in series if _untagged(patch.subject) in dropped]
-        steps, left = [], []
+
+        left = self._unreverted(base)
         with self._sandbox(pin, series) as box:
-            tree = self._store(box, base)
-            for verdict in reversed(survey(box, tree, series, checkout=True).verdicts):
-                patch = verdict.patch
-                if verdict.state is State.ABSENT:
-                    continue
-                if _untagged(patch.subject) not in committed:
-                    left += [patch.name] * (verdict.state is State.APPLIED)
-                    continue
-                attempt = box.attempt(tree, patch, reverse=True, three_way=True)
-                if attempt.tree is None:
-                    raise KvpatchError(
-                        Exit.CONFLICT,
-                        f"later commits changed the lines of {patch.name} in "
-                        f"{attempt.trouble}: undo it by hand with `git revert`",
-                    )
-                if changes := box.changes(tree, attempt.tree):
-                    steps.append((f'Revert "{patch.subject}"\n', changes))
-                    undone.append(patch.name)
-                tree = attempt.tree
+            commits = {s: c for s, c in left.items() if s in chosen or not only}
+            steps, there = self._undo(box, base, commits)
         files = {path for _, changes in steps for path in changes}
         files.update(changed_files(self.git, self.head, base))
         self._require_room(sorted(files))
+        undone = self.git.log("%s", "--reverse", f"{base}..{self.head}")
+        undone = [_untagged(subject) for subject in [*undone, *dict(steps)]]
         if (steps or base != self.head) and not dry_run:
-            self._move([base, *self._commit(base, steps, as_project=False)][-1], {})
-        in_order = [patch.name for patch in series if patch.name in undone]
-        return Outcome(in_order, left[::-1], sorted(files))
+            reverts = [(f'Revert "{subject}"\n', changes) for subject, changes in steps]
+            self._move([base, *self._commit(base, reverts, as_project=False)][-1], {})
+        reverted = [name for subject, name in chosen.items() if subject in undone]
+        reverted += [subject for subject in undone if subject not in chosen]
+        kept = [name for s, name in chosen.items() if name in there and s not in left]
+        return Outcome(reverted, kept, sorted(files))
+
+    def _undo(
+        self, box: Sandbox, base: str, commits: Mapping[str, str]
+    ) -> tuple[list[tuple[str, Files]], Collection[str]]:
+        """Return the subject and changes of each revert, and the patches in `base`."""
+        plan = survey(box, self._store(box, base), box.series, checkout=True)
+        verdicts = {_untagged(v.patch.subject): v for v in plan.verdicts}
+        patches: list[tuple[Patch, State | None]] = []
+        for subject, commit in reversed([*commits.items()]):
+            verdict = verdicts.get(subject)
+            state = verdict.state if verdict else None
+            if verdict and state is State.APPLIED and commit not in self.record.pins:
+                # Whatever else was amended into the commit stays.
+                patches.append((verdict.patch, state))
+            else:  # Its own diff, which may be that of an older series.
+                name = verdict.patch.name if verdict else commit[:12]
+                patches.append((self._as_patch(commit, name), state))
+        paths = box.paths(*(patch for patch, _ in patches))
+        tree = box.store(files_at(self.git, base, paths))
+        steps = []
+        for patch, state in patches:
+            attempt = box.attempt(tree, patch, reverse=True, three_way=True)
+            if attempt.tree is None and state is not State.ABSENT:
+                raise KvpatchError(
+                    Exit.CONFLICT,
+                    f"later commits changed the lines of {patch.name} in "
+                    f"{attempt.trouble}: undo it by hand with `git revert`",
+                )
+            if attempt.tree and (changes := box.changes(tree, attempt.tree)):
+                steps.append((patch.subject, changes))
+                tree = attempt.tree
+        return steps, plan.found
+
+    def _as_patch(self, commit: str, name: str) -> Patch:
+        data = self.git.raw("diff-tree", "--patch", "--full-index", "--binary", commit)
+        return Patch(name, self.root, data, self.git.log("%s", "-1", commit)[0], "")
+
+    def _unreverted(self, tip: str) -> dict[str, str]:
+        """Return the project's commits, however they got here, that no revert follows.
+
+        The keys are their subjects, the oldest first.
+        """
+        commits: dict[str, str] = {}
+        for entry in self.git.log("%H %ae %s", "--reverse", tip):
+            commit, author, subject = entry.split(" ", 2)
+            if undone := re.fullmatch(r'Revert "(.*)"', subject):
+                commits.pop(_untagged(undone[1]), None)
+            elif author == AUTHOR_EMAIL:
+                commits[_untagged(subject)] = commit
+        return commits
+
+    def _recorded_commits(self) -> dict[str, str]:
+        """Return those of them that are exactly as `apply` made them."""
+        commits = self._unreverted(self.head)
+        return {s: c for s, c in commits.items() if c in self.record.pins}
 
     def _is_published(self, commit: str) -> bool:
         return bool(self.git("for-each-ref", "--contains", commit, "refs/remotes"))
-
-    def _subjects(self, commits: str) -> list[str]:
-        """Return the subjects of the project's commits, however they got here."""
-        author = f"--author=<{AUTHOR_EMAIL}>"
-        log = self.git("rev-list", "-F", author, "--format=%s", commits, "--")
-        return [_untagged(line) for line in log.splitlines()]
-
-    def _prepare(self, dry_run: bool) -> None:
-        """Undo a move that was cut short, then insist on a clean checkout."""
-        self.git.refuse_operation()
-        if (lock := self.index.with_suffix(".lock")).exists():
-            raise KvpatchError(
-                Exit.CONFLICT,
-                f"{lock} exists: wait for the other git, or delete it if none runs",
-            )
-        half_moved = self._half_moved()
-        if (self.record.moving or self.interrupted) and not dry_run:
-            note("tidying up after a run that was cut short")
-            with self._switching(half_moved, self.head):
-                pass
-            self._save(replace(self.record, moving=[]))
-        if edited := sorted(set(self.git.edited_files()) - set(half_moved)):
-            raise KvpatchError(
-                Exit.CONFLICT,
-                f"{self.root} has uncommitted changes ({edited[0]}): "
-                "commit or stash them first",
-            )
-
-    def _half_moved(self) -> Files:
-        """Return HEAD's content for the files of a cut move that nobody has edited."""
-        if self.record.moving[:1] != [self.head]:
-            return {}
-        if not self.git.resolve(f"{self.record.moving[1]}^{{commit}}"):
-            return {}
-        new = changed_files(self.git, self.head, self.record.moving[1], smudge=True)
-        old = files_at(self.git, self.head, list(new), smudge=True)
-        return {
-            path: file
-            for path, file in old.items()
-            if read_file(self.root / path) in (file, new[path])
-        }
-
-    def _require_room(self, paths: Sequence[str]) -> None:
-        if not paths:
-            return
-        tracked = self.git("ls-tree", "-z", "--name-only", self.head, "--", *paths)
-        for path in sorted(set(paths) - {*tracked.split("\0"), *self._half_moved()}):
-            if os.path.lexists(self.root / path):
-                raise KvpatchError(
-                    Exit.CONFLICT,
-                    f"the untracked file {self.root / path} is in the way: move it",
-                )
-        require_writable([self.folder, self.staging, *(self.root / p for p in paths)])
-
-    def _identity(self) -> str | None:
-        result = self.git.attempt(
-            "-c", "user.useConfigOnly=true", "var", "GIT_COMMITTER_IDENT"
-        )
-        return result.stdout.decode().rsplit(" ", 2)[0] or None
-
-    def _signoff_line(self) -> str:
-        if identity := self._identity():
-            return f"Signed-off-by: {identity}"
-        raise KvpatchError(
-            Exit.USAGE,
-            "--signoff needs your name: set user.name and user.email with `git config`",
-        )
-
-    def _commit(
-        self, parent: str, steps: Sequence[tuple[str, Files]], as_project: bool
-    ) -> list[str]:
-        """Make a chain of commits that no ref points to yet."""
-        roles = ["AUTHOR"] * as_project if self._identity() else ["AUTHOR", "COMMITTER"]
-        env = {f"GIT_{r}_{key}": v for r in roles for key, v in _PROJECT.items()}
-        signed = self.git("config", "--type=bool", "--default=false", "commit.gpgSign")
-        commits = []
-        with self._spare_index() as git:
-            git = git.with_env(**env)
-            git("read-tree", parent)
-            for message, changes in steps:
-                stage(git, changes)
-                parent = git(
-                    *("commit-tree", git("write-tree"), "-p", parent),
-                    *["-S"] * (signed == "true"),
-                    stdin=message.encode(),
-                )
-                commits.append(parent)
-        return commits
-
-    @contextmanager
-    def _spare_index(self) -> Iterator[Git]:
-        """Yield git with a copy of the index, so that no kill leaves it locked."""
-        folder = self.folder / "index-tmp"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        try:
-            shutil.copy2(self.index, folder / "index")
-            yield self.git.with_env(GIT_INDEX_FILE=str(folder / "index"))
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _move(self, new: str, pins: dict[str, str]) -> None:
-        files = changed_files(self.git, self.head, new, smudge=True)
-        self._save(Record(self.record.pins | pins, [self.head, new]))
-        with self._switching(files, new):
-            self.git("update-ref", "-m", "kvpatch", "HEAD", new, self.head)
-        with suppress(OSError):  # The move is complete, and the next run sees that.
-            self._save(replace(self.record, moving=[]))
-
-    @contextmanager
-    def _switching(self, files: Files, commit: str) -> Iterator[None]:
-        """Give `files` their content in `commit`, unless the block fails."""
-        with (
-            swapping(self.staging) as tree,
-            self._spare_index() as git,
-            swapping(self.folder / "swap-tmp") as index,
-        ):
-            for path, file in files.items():
-                tree.write(self.root / path, file)
-            tree.commit()
-            if files:
-                git("reset", "--quiet", commit, "--", *files)
-                git.attempt("update-index", "-q", "--refresh")
-                index.link(Path(git.env["GIT_INDEX_FILE"]), self.index)
-                index.commit()
-            yield
-        for path, file in files.items():
-            if file is None:
-                prune_folders((self.root / path).parent, self.root)
-
-    def _save(self, record: Record) -> None:
-        self.folder.mkdir(exist_ok=True)
-        replace_file(self.folder / "record.json", dump_record(asdict(record)))
-        self.record = record
 
 
 def _untagged(subject: str) -> str:

@@ -3,17 +3,19 @@
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked
 from kvpatch.installer.checkout import Checkout
+from kvpatch.installer.choice import choose
 from kvpatch.installer.install import Install
 from kvpatch.installer.outcome import Outcome
 from kvpatch.installer.survey import State
 from kvpatch.pins import Pin, Tier, all_pins, get_pin
-from kvpatch.report import Report, about, columns, title
-from kvpatch.series import Patch, read_series, require_series, with_requirements
+from kvpatch.report import Report, about, columns, command_for, title
+from kvpatch.series import Patch, named, read_series, require_series
 from kvpatch.target import Target, find_target
 
 
@@ -29,10 +31,11 @@ def _pin(args: Namespace, target: Target, tree: Install | Checkout) -> Pin:
     return get_pin(version) if version else target.pin()
 
 
-def _patches(pin: Pin, only: Sequence[str]) -> tuple[list[Patch], list[Patch]]:
-    """Return the pin's series, and the part of it that --only asks for."""
+def _patches(pin: Pin, args: Namespace) -> tuple[list[Patch], list[Patch]]:
+    """Return the pin's series, and the part of it that the options ask for."""
     series = require_series(pin)
-    return series, with_requirements(series, only) if only else series
+    fixes, skip = getattr(args, "fixes", False), getattr(args, "skip", ())
+    return series, choose(series, args.only, fixes, skip)
 
 
 def list_patches(args: Namespace) -> Report:
@@ -43,7 +46,7 @@ def list_patches(args: Namespace) -> Report:
     for patch in series:
         lines += ["", patch.name, f"    {patch.subject}"]
         if patch.severity:
-            lines.append(f"    severity: {patch.severity.value}")
+            lines.append(f"    kind: {patch.kind}, severity: {patch.severity.value}")
         lines.append(f"    upstream: {patch.upstream_status or 'not stated'}")
         if patch.requires:
             lines.append(f"    requires: {', '.join(patch.requires)}")
@@ -73,7 +76,7 @@ def list_patches(args: Namespace) -> Report:
 def apply(args: Namespace) -> Report:
     with _opened(args) as (target, tree):
         pin = _pin(args, target, tree)
-        series, wanted = _patches(pin, args.only)
+        series, wanted = _patches(pin, args)
         if isinstance(tree, Checkout):
             outcome = tree.apply(
                 pin, series, wanted, dry_run=args.dry_run, signoff=args.signoff
@@ -91,24 +94,73 @@ def apply(args: Namespace) -> Report:
     verb = "would apply" if args.dry_run else "applied"
     rows = [("already applied", name) for name in outcome.unchanged]
     rows += [(verb, name) for name in outcome.changed]
+    # --only alone adds to what is there. The other two say what is not wanted.
+    choosy = getattr(args, "fixes", False) or getattr(args, "skip", ())
+    there = [patch for patch in series if patch.name in outcome.in_place]
+    unwanted = [patch for patch in there if choosy and patch not in wanted]
+    steps = _next_steps(args, pin, outcome, there, unwanted)
     fields = {
         "pin": pin.version,
         "applied": outcome.changed,
         "already_applied": outcome.unchanged,
+        "still_applied": [patch.name for patch in unwanted],
     }
-    return _outcome_report(target, outcome, args.dry_run, rows, fields)
+    report = _outcome_report(target, outcome, args.dry_run, rows, fields)
+    return replace(report, lines=[*report.lines, "", *steps])
+
+
+def _next_steps(
+    args: Namespace,
+    pin: Pin,
+    outcome: Outcome,
+    there: Sequence[Patch],
+    unwanted: Sequence[Patch],
+) -> list[str]:
+    steps = []
+    if unwanted:
+        features = all(patch.kind == "feature" for patch in unwanted)
+        names = ",".join(patch.name for patch in unwanted)
+        steps.append(
+            f"{'Features' if features else 'Patches that you left out'} are still on. "
+            f"Take them off with `{command_for(args, 'revert', '--only', names)}`."
+        )
+    if args.dry_run:
+        return [*steps, "Nothing was written. Leave out --dry-run to apply."]
+    if outcome.files:
+        steps.append("Restart vLLM to load the patches.")
+    steps.append(f"`{command_for(args, 'check')}` shows which faults are gone.")
+    if pin.tier is Tier.FIXES:
+        full = " and ".join(p.version for p in all_pins() if p.tier is Tier.FULL)
+        steps.append(f"vLLM {pin.version} gets fixes only. The features need {full}.")
+    elif any(patch.kind == "feature" and patch not in unwanted for patch in there):
+        steps.append(
+            "For hits inside a block, serve with --prefix-match-unit; "
+            "`kvpatch advise MODEL` finds the value."
+        )
+    return steps
 
 
 def revert(args: Namespace) -> Report:
+    only = getattr(args, "only", ())
+    if only and args.force:
+        raise KvpatchError(
+            Exit.USAGE, "--force discards edits to every patched file: leave out --only"
+        )
     with _opened(args) as (target, tree):
-        if isinstance(tree, Checkout):
-            pin = _pin(args, target, tree)
-            outcome = tree.revert(pin, read_series(pin), dry_run=args.dry_run)
-        else:
+        if isinstance(tree, Install) and not only:
             outcome = tree.revert(dry_run=args.dry_run, force=args.force)
+        else:
+            pin = _pin(args, target, tree)
+            series = read_series(pin)
+            going = named(series, only)
+            if isinstance(tree, Install):
+                outcome = tree.revert_only(pin, series, going, dry_run=args.dry_run)
+            else:
+                outcome = tree.revert(pin, series, dry_run=args.dry_run, only=going)
     verb = "would revert" if args.dry_run else "reverted"
     rows = [(verb, name) for name in outcome.changed]
-    rows += [("kept (your own commit)", name) for name in outcome.unchanged]
+    why = "your own commit" if target.is_checkout else "came with vLLM"
+    rows += [(f"kept ({why})", name) for name in outcome.unchanged]
     fields = {"reverted": outcome.changed, "kept": outcome.unchanged}
     return _outcome_report(target, outcome, args.dry_run, rows, fields)
 
@@ -133,7 +185,7 @@ def _outcome_report(
 def status(args: Namespace) -> Report:
     with _opened(args) as (target, tree):
         pin = _pin(args, target, tree)
-        verdicts = tree.status(pin, *_patches(pin, args.only)).verdicts
+        verdicts = tree.status(pin, *_patches(pin, args)).verdicts
     if tree.interrupted:
         note("a run was cut short: `kvpatch apply` or `kvpatch revert` puts it right")
     rows = [(v.state.value, v.patch.name, v.detail) for v in verdicts]

@@ -11,3 +11,5 @@ class Outcome:
     """The patches that were applied before, and still are."""
     files: list[str] = field(default_factory=list)
     """The files that this run replaced, added or removed."""
+    in_place: list[str] = field(default_factory=list)
+    """After `apply`: every patch of the series that the tree has, asked for or not."""

@@ -16,6 +16,13 @@ def dump_record(fields: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **fields}, indent=2).encode() + b"\n"
 
 
+def text(value: object) -> str:
+    """Return a field that must be a string."""
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value
+
+
 def load_record(path: Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
     """Return the parsed record at `path`, or None if there is none."""
     try:

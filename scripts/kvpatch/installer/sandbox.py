@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
@@ -57,9 +57,9 @@ class Sandbox:
         self.series = series
         self._in_index: str | None = None
         self._tried: dict[tuple[str, bytes, tuple[str, ...]], Attempt] = {}
-        self._paths = {patch.name: self._touched_by(patch) for patch in series}
+        self._touched_by = cache(self._ask_paths)
 
-    def _touched_by(self, patch: Patch) -> list[str]:
+    def _ask_paths(self, patch: Patch) -> list[str]:
         paths: list[str] = []
         # The reverse names the old side of a rename.
         for reverse in ([], ["-R"]) if b"\nrename from " in patch.data else ([],):
@@ -77,8 +77,19 @@ class Sandbox:
 
     def paths(self, *patches: Patch, code_only: bool = False) -> list[str]:
         """Return the files that `patches` touch; `code_only` keeps those in vllm/."""
-        paths = {path for patch in patches for path in self._paths[patch.name]}
+        paths = {path for patch in patches for path in self._touched_by(patch)}
         return sorted(p for p in paths if not code_only or p.startswith("vllm/"))
+
+    def added_by(self, patch: Patch) -> list[str]:
+        summary = self.git("apply", "--summary", stdin=patch.data)
+        return re.findall(r"(?m)^ create mode \d+ (.+)$", summary)
+
+    def merge_bases(self, patches: Sequence[Patch]) -> bytes:
+        """Return a pack of the files that `git am -3` needs for the patches."""
+        data = b"".join(self.mergeable[patch.name].data for patch in patches)
+        blobs = re.findall(rb"(?m)^index (?!0{40})([0-9a-f]{40})\.\.", data)
+        ids = b"".join(blob + b"\n" for blob in blobs)
+        return self.git.raw("pack-objects", "--quiet", "--stdout", stdin=ids)
 
     def store(self, files: Mapping[str, File | None]) -> str:
         self.git("read-tree", "--empty")
@@ -104,7 +115,9 @@ class Sandbox:
         flags = ["-R"] * reverse + ["--include=vllm/*"] * code_only
         attempt = self._apply(tree, patch, flags)
         if attempt.tree is None and three_way:
-            return self._apply(tree, self.mergeable[patch.name], [*flags, "--3way"])
+            if patch in self.series:  # Any other is a commit of the checkout.
+                patch = self.mergeable[patch.name]
+            return self._apply(tree, patch, [*flags, "--3way"])
         return attempt
 
     def _apply(self, tree: str, patch: Patch, flags: list[str]) -> Attempt:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from kvpatch.errors import Exit, KvpatchError
 from kvpatch.installer.sandbox import Sandbox
-from kvpatch.series import Patch
+from kvpatch.series import Patch, dependents
 
 
 class State(str, Enum):
@@ -28,12 +29,28 @@ class Survey:
     verdicts: list[Verdict]
     bare: str
     """The tree with the applied patches taken out of vllm/."""
+    found: Collection[str] = ()
+    """Every patch of the series that the tree has, wanted or not."""
 
     def having(self, state: State) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.state is state]
 
     def names(self, state: State) -> list[str]:
         return [verdict.patch.name for verdict in self.having(state)]
+
+
+def refuse_needed(
+    series: Sequence[Patch], found: Collection[str], going: Sequence[Patch]
+) -> None:
+    """Refuse to revert a patch that one which stays requires."""
+    leaving = {patch.name for patch in going if patch.name in found}
+    staying = [p for p in dependents(series, leaving) if p.name in found]
+    if names := [patch.name for patch in staying if patch.name not in leaving]:
+        raise KvpatchError(
+            Exit.CONFLICT,
+            f"{names[0]} stays, and requires a patch that would go: "
+            f"add `--only {','.join(names)}`",
+        )
 
 
 def survey(box: Sandbox, tree: str, wanted: Sequence[Patch], checkout: bool) -> Survey:
@@ -72,7 +89,7 @@ def _survey(
         if detail:
             conflicting.add(patch.name)
         verdicts.append(Verdict(patch, state, tree, detail))
-    return Survey(verdicts, bare)
+    return Survey(verdicts, bare, applied)
 
 
 def _blocked_by(patch: Patch, conflicting: Collection[str]) -> str:

@@ -48,12 +48,7 @@ def backport_patches(
         start_pin(replace(get_pin(), tier=Tier.FIXES), version)
     pin = get_pin(version)
     git = Git(import_series(pin))
-    if edited := git.edited_files():
-        raise KvpatchError(
-            Exit.CONFLICT,
-            f"{git.cwd} has uncommitted changes ({edited[0]}): "
-            "commit or stash them first",
-        )
+    git.refuse_edits()
     return list(_carry(git, pin, names, [source] if source else pins_near(pin)))
 
 

@@ -62,7 +62,7 @@ def fetch_stock(git: Git, pin: Pin) -> str:
 
 
 def committed_names(git: Git) -> set[str | None]:
-    messages = git("log", "-z", "--format=%B", f"{STOCK}..HEAD").split("\0")
+    messages = git.log("%B", f"{STOCK}..HEAD")
     return {split_name(message)[0] for message in messages}
 
 
@@ -83,7 +83,7 @@ def rebase_series(old: Pin, new: Pin) -> Rebase:
                     f"git rebase failed ({complaint(result)}): "
                     f"mend that, delete {git.cwd} and run again",
                 )
-            stopped_at = split_name(git("log", "-1", "--format=%B", "REBASE_HEAD"))[0]
+            stopped_at = split_name(git.log("%B", "-1", "REBASE_HEAD")[0])[0]
         kept, conflicts = committed_names(git), git.unmerged_files()
     names = [patch.name for patch in series]
     done = names[: names.index(stopped_at)] if stopped_at else names

@@ -36,7 +36,7 @@ def _digest(patches: list[Patch]) -> str:
 def _last_sync(git: Git) -> _Sync:
     try:
         return _Sync(**json.loads(git.path("kvpatch-sync").read_bytes()))
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError, TypeError):
         return _Sync(git("rev-parse", STOCK), _digest([]))
 
 
@@ -133,7 +133,7 @@ def _format_commits(git: Git, pin: Pin, share: bool) -> list[Patch]:
     patches: dict[str, Patch] = {}
     with scratch_repo(git.path("objects")) as clean:
         for commit in commits:
-            name, message = split_name(clean("log", "-1", "--format=%B", commit))
+            name, message = split_name(clean.log("%B", "-1", commit)[0])
             subject = message.partition("\n")[0]
             problem = None
             if subject.startswith(("fixup!", "squash!", "amend!")):

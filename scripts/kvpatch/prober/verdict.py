@@ -1,10 +1,19 @@
-"""How bad the faults that the probes find are."""
+"""How bad the faults that the probes find are, and what cures them."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
-from kvpatch.pins import Pin, pins_near
-from kvpatch.probes.registry import Probe
+from kvpatch.pins import Pin, all_pins, pins_near, release_number
+from kvpatch.prober.check import Finding
+from kvpatch.probes.registry import Kind, Probe, Result
 from kvpatch.series import Severity, all_names, named, read_series
+
+_HARM = {
+    Severity.WRONG_OUTPUT: "Wrong output, with no error",
+    Severity.CRASH: "Crashes or stalls",
+    Severity.LOST_HITS: "Lost hits",
+}
 
 
 def _worst(severities: Iterable[Severity | None]) -> Severity | None:
@@ -24,3 +33,59 @@ def severity_of(
     probe: Probe, severities: Mapping[str, Severity | None]
 ) -> Severity | None:
     return _worst(map(severities.get, probe.patches))
+
+
+def nearest_pin(version: str | None) -> Pin:
+    """Return the newest pin up to this version, or else the oldest."""
+    pins = sorted(all_pins(), key=lambda pin: release_number(pin.version))
+    if not (number := release_number(version or "")):
+        return pins[-1]
+    return [pins[0], *(p for p in pins if release_number(p.version) <= number)][-1]
+
+
+def faults_in(findings: Iterable[Finding]) -> list[Probe]:
+    present = (f.probe for f in findings if f.result is Result.PRESENT)
+    return [probe for probe in present if probe.kind is Kind.FAULT]
+
+
+def harm_lines(
+    faults: Sequence[Probe], severities: Mapping[str, Severity | None]
+) -> list[str]:
+    """Count the faults by severity, the worst first, and name the worst."""
+    groups: dict[str, list[str]] = {harm: [] for harm in (*_HARM.values(), "Other")}
+    for probe in faults:
+        harm = _HARM.get(severity_of(probe, severities) or Severity.FEATURE, "Other")
+        groups[harm].append(probe.name)
+    lines: list[str] = []
+    for harm, names in groups.items():
+        if names:
+            count = f"{len(names)} fault{'s' * (len(names) > 1)}"
+            lines.append(
+                f"{harm}: {count}" + ("" if lines else f" ({', '.join(names)})")
+            )
+    return lines
+
+
+def cure_options(pin: Pin, faults: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
+    """Return the faults that the pin's series cures, and the options for `apply`."""
+    series = read_series(pin)
+    cured = [probe for probe in faults if all_names(series) >= set(probe.patches)]
+    patches = named(series, [name for probe in cured for name in probe.patches])
+    features = ",".join(patch.name for patch in patches if patch.kind == "feature")
+    return cured, ["--fixes", *(["--only", features] if features else [])]
+
+
+def shared_obstacles(findings: Iterable[Finding]) -> dict[str, int]:
+    """Count the probes that a missing module, or one same failure, stopped."""
+    counts = Counter(obstacle(f) for f in findings if f.result is Result.UNKNOWN)
+    return {why: n for why, n in counts.items() if n > 1 or is_missing_module(why)}
+
+
+def obstacle(finding: Finding) -> str:
+    missing = re.search(r"No module named '[^']+'", finding.detail)
+    return missing[0] if missing else finding.detail
+
+
+def is_missing_module(why: str) -> bool:
+    """A module of vLLM's own that is missing only means another release."""
+    return bool(re.match(r"No module named '(?!vllm[.'])", why))

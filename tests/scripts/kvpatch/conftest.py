@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,12 +20,13 @@ from kvpatch.cli import main
 def isolate(patch, folder):
     """Point kvpatch and git at `folder`, and at nothing of the developer's."""
     for name in list(os.environ):
-        if name.startswith("GIT_") or name in ("PYTHONPATH", "EMAIL"):
+        if name.startswith(("GIT_", "PIP_")) or name in ("PYTHONPATH", "EMAIL"):
             patch.delenv(name)
     patch.setenv("KVPATCH_PATCHES", str(folder / "project/patches"))
     patch.setenv("KVPATCH_CACHE", str(folder / "cache"))
     patch.setenv("GIT_CONFIG_GLOBAL", str(folder / "gitconfig"))
     patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    patch.setenv("PIP_CONFIG_FILE", os.devnull)
 
 
 @pytest.fixture(scope="session")
@@ -94,6 +97,11 @@ class Run:
     def json(self):
         return json.loads(self.out)
 
+    def advice(self, start):
+        """The words of the one command or option in backquotes that starts so."""
+        (quoted,) = re.findall(rf"`({start}[^`]*)`", self.out + self.err)
+        return shlex.split(quoted)
+
     def refused(self, code, *words):
         """Assert a failure with this exit code and one line that has these words."""
         assert self.code == code, self
@@ -123,10 +131,10 @@ def states(kvpatch):
 def spawn(home):
     """Start kvpatch as a process of its own."""
 
-    def start(*args, **options):
+    def start(*args, env=(), **options):
         return subprocess.Popen(
             [sys.executable, "-B", "-m", "kvpatch", *args],
-            env=os.environ | {"PYTHONPATH": str(ROOT / "scripts")},
+            env=os.environ | {"PYTHONPATH": str(ROOT / "scripts")} | dict(env),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

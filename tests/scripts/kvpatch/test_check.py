@@ -1,7 +1,9 @@
 """How `check` reports. test_real_series.py runs the probes on real releases."""
 
+import shlex
+
 import pytest
-from tiny_vllm import STOCK, lines, write
+from tiny_vllm import STOCK, install, lines, write
 
 from kvpatch.errors import Exit
 from kvpatch.maintainer.releases import fits, render
@@ -9,7 +11,7 @@ from kvpatch.pins import get_pin
 from kvpatch.prober import commands
 from kvpatch.prober.check import Finding, select_probes
 from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Inconclusive, Kind, Result, crash, require
+from kvpatch.probes.registry import Inconclusive, Kind, Probe, Result, crash, require
 
 CONFIG = """
 import dataclasses
@@ -111,3 +113,35 @@ def test_the_release_tables(home):
     assert "| `same-step-copy` | **yes** | no | unknown |\n" in page
     assert "| `fix-pool` | install |\n" in page
     assert "no probe: `feature`, `fix-core`, `fix-pool`." in page
+
+
+@pytest.mark.parametrize("version", ["1.0.0", "1.0.1.dev2"])
+def test_the_verdict_comes_first_and_its_command_cures(
+    kvpatch, states, site, monkeypatch, version
+):
+    install(site, version=version)
+    cures = {"stall": "old-pool", "garbage": "fix-core", "stubborn": "elsewhere"}
+    found = [
+        Finding(Probe(name, Kind.FAULT, "", (patch,), None), Result.PRESENT, "")
+        for name, patch in cures.items()
+    ]
+    monkeypatch.setattr(commands, "run_probes", lambda *args: found)
+    cure = kvpatch("check", site, "--json").json["cure"]
+    assert kvpatch("check", site).out.splitlines()[1:8] == [
+        "Wrong output, with no error: 1 fault (garbage)",
+        "Crashes or stalls: 1 fault",
+        "Other: 1 fault",
+        f"To cure 2 of the 3: {cure}",
+        "The series for 1.0.0 doesn't cure: stubborn",
+        "",
+        "fault  present  garbage",
+    ]
+    assert kvpatch(*shlex.split(cure)[1:]).code == Exit.OK
+    assert states(site) == ["applied", "applied", "absent"]
+
+
+@pytest.mark.parametrize("module", ["__init__", "config"])
+def test_a_missing_dependency_is_reported_once(kvpatch, site, module):
+    write(site, {"vllm/__init__.py": ""} | {f"vllm/{module}.py": "import gone"})
+    out = kvpatch("check", site).out
+    assert out.count("No module named 'gone'") == out.count("--python") == 1

@@ -55,13 +55,44 @@ def test_fetch_uses_the_index_in_pips_config(kvpatch, publish, cached, monkeypat
     release = cached.read_bytes()
     cached.write_bytes(b"cut short")
     config = cached.parents[2] / "pip.conf"
-    config.write_text(f"[global]\nindex-url = {publish('1.0.0', release)}\n")
+    others = "extra-index-url =\nfind-links =\nno-index = false\n"
+    config.write_text(f"[global]\nindex-url = {publish('1.0.0', release)}\n{others}")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(config))
     monkeypatch.delenv("PIP_INDEX_URL")
     assert fetch._pip_settings()["index-url"].startswith("http://127.0.0.1:")
     assert kvpatch("fetch").out == f"{cached}\n"
     assert cached.read_bytes() == release
     assert kvpatch("fetch").err == ""
+
+
+@pytest.mark.parametrize("setting", ["extra index", "page of links", "folder of links"])
+def test_fetch_looks_wherever_pip_would(
+    kvpatch, publish, cached, home, monkeypatch, setting
+):
+    release = cached.read_bytes()
+    cached.unlink()
+    url = publish("1.0.0", release)
+    monkeypatch.setenv("PIP_INDEX_URL", f"{url}empty/")
+    if setting == "extra index":
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{url}other/ {url}")
+    else:
+        links = f"{url}vllm/" if "page" in setting else (home / "index/vllm").as_uri()
+        monkeypatch.setenv("PIP_FIND_LINKS", links)
+        monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert kvpatch("fetch").code == Exit.OK
+    assert cached.read_bytes() == release
+
+
+def test_no_index_means_no_download(kvpatch, publish, cached, monkeypatch):
+    release = cached.read_bytes()
+    cached.unlink()
+    publish("1.0.0", release)
+    monkeypatch.setenv("PIP_NO_INDEX", "true")
+    run = kvpatch("fetch")
+    assert run.code == Exit.ENVIRONMENT
+    assert "no-index" in run.err and f"put the file at {cached}" in run.err
+    cached.write_bytes(release)
+    assert kvpatch("fetch").code == Exit.OK
 
 
 def test_a_wrong_checksum_keeps_nothing(kvpatch, publish, cached):

@@ -87,6 +87,8 @@ def test_every_patch_is_well_formed(pin):
             assert re.match(r"(\[[^]]+\])+ \w", patch.subject), patch.name
             assert patch.description, patch.name
             assert patch.severity, patch.name
+            if patch.kind == "fix":  # Or --fixes would bring a feature.
+                assert {p.kind for p in closure(series, [patch])} == {"fix"}, patch.name
             assert pin.tier is Tier.FULL or patch.kind == "fix", patch.name
             assert UPSTREAM_STATUS.fullmatch(patch.upstream_status or ""), patch.name
             assert not re.search(r"(?im)^(\S+-by|Patch-Name):", patch.body), patch.name

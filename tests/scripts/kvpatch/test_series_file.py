@@ -64,6 +64,13 @@ def test_a_series_file_as_editors_save_it(kvpatch, patches, data):
     assert [p["name"] for p in kvpatch("list", "--json").json["patches"]] == NAMES
 
 
+def test_a_patch_saved_with_a_bom_applies(kvpatch, patches, site):
+    for path in patches.glob("*.patch"):
+        path.write_bytes(path.read_bytes().decode().encode("utf-8-sig"))
+    assert kvpatch("apply", site).code == Exit.OK
+    assert holds(site, code(PATCHED))
+
+
 def test_a_clone_made_with_autocrlf_applies(kvpatch, patches, site):
     for path in (*patches.iterdir(), patches.with_name("pins")):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))

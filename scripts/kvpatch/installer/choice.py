@@ -1,0 +1,47 @@
+"""Which patches --only, --fixes and --skip ask for."""
+
+from collections.abc import Sequence
+
+from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.pins import all_pins
+from kvpatch.series import (
+    Patch,
+    all_names,
+    closure,
+    dependents,
+    name_of,
+    named,
+    read_series,
+)
+
+
+def choose(
+    series: Sequence[Patch], only: Sequence[str], fixes: bool, skip: Sequence[str]
+) -> list[Patch]:
+    """Return --only and --fixes together, less --skip and all that requires it."""
+    asked = named(series, only)
+    wanted = list(series)
+    if only or fixes:
+        every_fix = [patch for patch in series if fixes and patch.kind == "fix"]
+        wanted = closure(series, [*asked, *every_fix])
+    skipped = named(series, _known_here(series, skip))
+    out = dependents(series, [patch.name for patch in skipped])
+    for patch in out:
+        if patch in asked and patch not in skipped:
+            raise KvpatchError(
+                Exit.USAGE,
+                f"{patch.name} requires a patch that --skip names: drop one of the two",
+            )
+    if too := [patch.name for patch in out if patch in wanted and patch not in skipped]:
+        note(f"also skipping what requires that: {', '.join(too)}")
+    if chosen := [patch for patch in wanted if patch not in out]:
+        return chosen
+    raise KvpatchError(Exit.USAGE, "these options leave no patch: choose at least one")
+
+
+def _known_here(series: Sequence[Patch], skip: Sequence[str]) -> set[str]:
+    """Skipping another release's patch is no mistake, so one command serves all."""
+    names = {name_of(name) for name in skip}
+    if unknown := names - all_names(series):
+        names -= unknown & all_names(p for pin in all_pins() for p in read_series(pin))
+    return names
