@@ -82,7 +82,11 @@ def backport(args: Namespace) -> Report:
     source = get_pin(args.pin) if args.pin else None
     names = list(dict.fromkeys(args.names))
     done = [b for to in args.to for b in backport_patches(names, to, source)]
-    carried = [b for b in done if b.step in (Step.PICKED, Step.PRESENT)]
+    conflicts = {b.pin: b for b in done if b.step is Step.CONFLICT}
+    # A release that stopped is tested by the run that finishes it.
+    carried = [
+        b for b in done if b.pin not in conflicts and b.step is not Step.UPSTREAM
+    ]
     passed = run_tests(carried) if carried and not args.no_test else None
 
     lines = columns([(b.pin.version, b.step.value, b.name) for b in done])
@@ -95,7 +99,7 @@ def backport(args: Namespace) -> Report:
             "Tests failed, as shown above. Mend or drop the commit in .work/v<VERSION>,"
             " and run `kvpatch export --pin VERSION`."
         )
-    for stopped in (b for b in done if b.step is Step.CONFLICT):
+    for stopped in conflicts.values():
         code = Exit.CONFLICT
         lines += [
             f"{stopped.name} conflicts in {', '.join(stopped.conflicts)}.",

@@ -177,6 +177,12 @@ def test_the_patchs_tests_run_on_each_release(kvpatch, older, home, status, code
     assert (home / "ran").read_text() == "--patch=fix-pool --pin=0.8.0 --pin=0.9.0\n"
 
 
+def test_a_release_that_stopped_is_not_tested_yet(kvpatch, home):
+    release(home, "0.9.0", STOCK | {"vllm/pool.py": lines("b", b10=9)})
+    run = kvpatch("backport", "fix-core", "fix-pool", "--to", "0.9.0", "--json")
+    assert (results(run), run.json["tests_passed"]) == (["picked", "conflict"], None)
+
+
 def test_a_wrong_name_starts_no_series(kvpatch, home):
     before = snapshot(home / "project")
     kvpatch("backport", "fix", "--to", "0.9.0").refused(Exit.USAGE, "kvpatch list")
