@@ -1,11 +1,15 @@
 """Runs pytest in a forked process, and reads back each test's outcome."""
 
+import gc
+import importlib
+import inspect
 import json
 import os
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +32,29 @@ UPSTREAM_OPTIONS = (
 _OPTIONS = ("-qrfEs", "--tb=short", "--continue-on-collection-errors", "--durations=15")
 
 
+# Upstream's conftest.py reaches these, on top of what every job has preloaded.
+_CONFTEST_LIBRARIES = (
+    "llguidance.hf",
+    "msgspec",
+    "opentelemetry.exporter.otlp.proto.grpc.trace_exporter",
+    "opentelemetry.sdk.trace",
+    "prometheus_client",
+    "ray",
+    "setuptools",
+    "zmq.asyncio",
+)
+
+
+def warm_up() -> None:
+    """Do once what each of many runs of upstream's tests would do again."""
+    for name in _CONFTEST_LIBRARIES:
+        with suppress(ImportError):  # A miss costs only time.
+            importlib.import_module(name)
+    # torch asks for the source of each custom op, which indexes every module's path.
+    inspect.getmodule(sys._getframe())
+    gc.freeze()
+
+
 def ours(tree: Path | None, *paths: str) -> Outcomes:
     """Run suites of this project against `tree`."""
     return _run(tree, ROOT, [*paths, "-p", "no:cacheprovider", "--timeout=900"], None)
@@ -39,7 +66,11 @@ def upstream(
     ignore: Iterable[str] = (),
     keep: Callable[[str], bool] | None = None,
 ) -> Outcomes:
-    """Run the tree's own tests: those under `targets` whose id `keep` accepts."""
+    """Run the tree's own tests: those under `targets` whose id `keep` accepts.
+
+    A selection runs with plain asserts: to rewrite a whole file for the sake of a
+    few tests costs more than running them.
+    """
     args = [
         *(str(tree / target) for target in targets),
         *(
@@ -47,6 +78,7 @@ def upstream(
             for name in ignore
         ),
         *(f"--rootdir={tree}", "--timeout=120", "--disable-warnings"),
+        f"--assert={'plain' if keep else 'rewrite'}",
         *UPSTREAM_OPTIONS,
     ]
     # Some of them leave files in the working folder.

@@ -36,11 +36,16 @@ def pin_jobs(
             run = partial(upstream.check, suite, stock, tree)
             yield Job(f"upstream {version} {suite}", run, 60)
     if "patches" in stages:
-        yield Job(f"patches {version}", partial(patches.check, pin, patch_names), 250)
+        yield Job(f"patches {version}", partial(_prove_patches, pin, patch_names), 250)
     if "e2e" in stages:
         if not kernels.library_path(pin).exists():
             yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
         yield Job(f"e2e {version}", partial(_suite, tree, "tests/v1/e2e"), 150)
+
+
+def _prove_patches(pin: Pin, names: Sequence[str]) -> Result:
+    pytests.warm_up()
+    return patches.check(pin, names)
 
 
 def _build_kernels(pin: Pin) -> Result:
