@@ -102,7 +102,7 @@ class Checkout(Branch):
         return KvpatchError(
             Exit.CONFLICT,
             f"{first.patch.name} {first.detail} in {self.root}: go without it with "
-            f"`--skip {','.join(plan.names(State.CONFLICTING))}`, or {by_hand}",
+            f"`{plan.skip_option}`, or {by_hand}",
         )
 
     def _refuse_older_series(self, box: Sandbox) -> None:
@@ -172,7 +172,8 @@ class Checkout(Branch):
                 patches.append((verdict.patch, state))
             else:  # Its own diff, which may be that of an older series.
                 name = verdict.patch.name if verdict else commit[:12]
-                patches.append((self._as_patch(commit, name), state))
+                if (patch := self._as_patch(commit, name)).data:  # A root has none.
+                    patches.append((patch, state))
         paths = box.paths(*(patch for patch, _ in patches))
         tree = box.store(files_at(self.git, base, paths))
         steps = []

@@ -130,13 +130,10 @@ def _next_steps(
         steps.append("Restart vLLM to load the patches.")
     steps.append(f"`{command_for(args, 'check')}` shows which faults are gone.")
     if pin.tier is Tier.FIXES:
-        full = " and ".join(p.version for p in all_pins() if p.tier is Tier.FULL)
+        full = " or ".join(p.version for p in all_pins() if p.tier is Tier.FULL)
         steps.append(f"vLLM {pin.version} gets fixes only. The features need {full}.")
     elif any(patch.kind == "feature" and patch not in unwanted for patch in there):
-        steps.append(
-            "For hits inside a block, serve with --prefix-match-unit; "
-            "`kvpatch advise MODEL` finds the value."
-        )
+        steps.append("For hits inside a block, serve with --prefix-match-unit.")
     return steps
 
 

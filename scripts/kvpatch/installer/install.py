@@ -143,8 +143,7 @@ class Install(InstalledFiles):
         return sorted(changes)
 
     def _way_round(self, plan: Survey) -> str:
-        conflicting = plan.names(State.CONFLICTING)
-        skip = f"choose other patches with --only or `--skip {','.join(conflicting)}`"
+        skip = f"choose other patches with --only or `{plan.skip_option}`"
         # The recorded patches come along, whatever the options say.
         return f"run `kvpatch revert` and {skip}" if self.record else skip
 

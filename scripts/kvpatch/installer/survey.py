@@ -35,6 +35,14 @@ class Survey:
     def having(self, state: State) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.state is state]
 
+    @property
+    def skip_option(self) -> str:
+        """The option that leaves out what conflicts. What requires that goes too."""
+        out = self.names(State.CONFLICTING)
+        patches = [verdict.patch for verdict in self.having(State.CONFLICTING)]
+        first = [p.name for p in patches if not _blocked_by(p, out)]
+        return f"--skip {','.join(first)}"
+
     def names(self, state: State) -> list[str]:
         return [verdict.patch.name for verdict in self.having(state)]
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
+from kvpatch.pins import all_pins
 from kvpatch.probes import PROBES
 from kvpatch.probes.registry import Kind, Probe, Result
+from kvpatch.series import all_names, read_series
 from kvpatch.target import Target
 
 TIMEOUT_SECONDS = 600
@@ -52,14 +54,19 @@ class Finding:
 
 def select_probes(names: Sequence[str]) -> list[Probe]:
     """Return the named probes and those of the named patches; all for no names."""
+    patches = [patch for pin in all_pins() for patch in read_series(pin)]
+    chosen = [] if names else PROBES
     for name in names:
-        if not any(name in (probe.name, *probe.patches) for probe in PROBES):
+        # A patch that was merged or split has the probes of its other names too.
+        same = {name} | all_names(patch for patch in patches if name in patch.names)
+        its = [p for p in PROBES if p.name == name or same.intersection(p.patches)]
+        if not its:
             raise KvpatchError(
                 Exit.USAGE,
                 f"no probe is called {name!r} or belongs to such a patch: "
                 "`kvpatch check` gives the names",
             )
-    chosen = [p for p in PROBES if not names or {p.name, *p.patches} & set(names)]
+        chosen = [probe for probe in PROBES if probe in its or probe in chosen]
     return sorted(chosen, key=lambda probe: probe.kind)
 
 

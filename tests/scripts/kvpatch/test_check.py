@@ -145,3 +145,9 @@ def test_a_missing_dependency_is_reported_once(kvpatch, site, module):
     write(site, {"vllm/__init__.py": ""} | {f"vllm/{module}.py": "import gone"})
     out = kvpatch("check", site).out
     assert out.count("No module named 'gone'") == out.count("--python") == 1
+
+
+def test_a_patch_has_the_probes_of_the_names_that_it_replaces(patches):
+    path = patches / "fix-pool.patch"
+    path.write_text(path.read_text().replace("old-pool", "same-step-page-copy"))
+    assert select_probes(["fix-pool"]) == select_probes(["same-step-page-copy"])

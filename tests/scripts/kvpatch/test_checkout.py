@@ -163,6 +163,13 @@ def test_revert_undoes_git_am(kvpatch, fork, patches, flags):
     assert git(fork, "diff", "v1.0.0") == ""
 
 
+def test_revert_leaves_the_release_in_a_tree_that_import_made(kvpatch, home):
+    kvpatch("import")
+    work = home / "project/.work/v1.0.0"
+    assert kvpatch("revert", work, "--json").json["reverted"] == NAMES
+    assert holds(work, STOCK)
+
+
 def test_revert_refuses_when_later_commits_changed_the_lines(kvpatch, fork):
     kvpatch("apply", fork)
     commit(fork, "Mine", {"vllm/pool.py": lines("b", b10=4)})

@@ -1,0 +1,58 @@
+"""Which jobs scripts/test and the workflow run for a fixes-only release."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from rig.checks import cli
+from rig.paths import ROOT
+
+FOR_FIXES = {"lint 0.9", "core 0.9", "upstream 0.9 core", "patches 0.9"}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "patches").mkdir()
+    rows = f"# fixes\n1.0 {'0' * 64} full\n0.9 {'1' * 64} fixes\n"
+    (tmp_path / "patches/pins").write_text(rows)
+    monkeypatch.setenv("KVPATCH_PATCHES", str(tmp_path / "patches"))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "options, full, fixes",
+    [
+        ([], True, set()),
+        (["--all"], True, FOR_FIXES),
+        (["--pin=0.9"], False, FOR_FIXES),
+    ],
+)
+def test_slow_stages_run_when_asked_for(project, monkeypatch, options, full, fixes):
+    jobs = []
+    for name in (
+        "bootstrap.enter",
+        "preload.libraries",
+        "trees.stock",
+        "trees.patched",
+    ):
+        monkeypatch.setattr(f"rig.{name}", lambda *args: project)
+    monkeypatch.setattr(cli, "SCRATCH", project)
+    monkeypatch.setattr(cli, "run_all", lambda chosen, *args: jobs.extend(chosen) or [])
+    monkeypatch.setattr(sys, "argv", ["test", *options])
+    cli.main()
+    names = {job.name for job in jobs}
+    assert {name for name in names if "0.9" in name} == fixes
+    assert ("e2e 1.0" in names) == ("scripts" in names) == full
+
+
+def test_the_workflow_has_a_job_for_each(project):
+    workflow = yaml.safe_load((ROOT / ".github/workflows/test.yml").read_text())
+    script = workflow["jobs"]["plan"]["steps"][-1]["run"]
+    env = os.environ | {"GITHUB_OUTPUT": "output"}
+    subprocess.run(["sh", "-c", script], cwd=project, env=env, check=True)
+    options = (project / "output").read_text().removeprefix("options=")
+    assert json.loads(options) == ["", "--pin 0.9"]
