@@ -1,39 +1,51 @@
 """The options of scripts/bench. This runs before the environment is set up."""
 
 import argparse
+import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmark.layouts import BUILT_IN, FOR_TRACES
-from benchmark.workloads import SYNTHETIC
+from benchmark.layouts import BUILT_IN, FOR_TRACES, NAMED, REAL_PROPORTIONS
+from kvpatch.advise.description import MAX_BLOCKS
 from kvpatch.errors import Exit, KvpatchError
+from kvpatch.traffic.options import add_flags, whole_number
+from kvpatch.traffic.synthetic import SYNTHETIC
 from rig import bootstrap
 from rig.paths import ROOT
 
-PARTS = ("hits", "pool", "cost", "lookup", "ttft")
+PARTS = ("prefill", "hits", "pool", "cost", "uptime", "lookup", "ttft")
+MAX_REQUESTS = 2000
+IN_FLIGHT = 16
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"`{text}` is not a whole number")
-    return int(text)
+class PoolSize(NamedTuple):
+    amount: int
+    in_bytes: bool
+    """Or else in tokens."""
 
 
-def _positive(text: str) -> int:
-    if not _count(text):
-        raise argparse.ArgumentTypeError("give 1 or more")
-    return int(text)
+def _sizes(most: int) -> Callable[[str], list[int]]:
+    return lambda text: [whole_number(1, most)(size) for size in text.split(",")]
 
 
-def _sizes(text: str) -> list[int]:
-    return [_positive(size) for size in text.split(",")]
+def _pool_sizes(text: str) -> list[PoolSize]:
+    sizes = []
+    for size in text.split(","):
+        match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?(k|m|gib)?", size.strip().lower())
+        if not match or not float(match[1]):
+            raise argparse.ArgumentTypeError(f"`{size}` is not like 400k, 2M or 40GiB")
+        factor = {None: 1, "k": 10**3, "m": 10**6, "gib": 1 << 30}[match[2]]
+        sizes.append(PoolSize(round(float(match[1]) * factor), match[2] == "gib"))
+    return sizes
 
 
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
-        description="Measure stock vLLM, stock with dense retention, and patched, "
-        "beside the longest possible hit. See docs/benchmark.md.",
+        description="Measure stock vLLM beside patched, first in a full pool. "
+        "See docs/benchmark-usage.md.",
         epilog="An option that takes NAME... may also be repeated.",
     )
     add = parser.add_argument_group("what to measure").add_argument
@@ -46,23 +58,53 @@ def parser() -> argparse.ArgumentParser:
     add_list("--part", f"{', '.join(PARTS)} (default: all)", PARTS)
     add_list(
         "--layout",
-        f"{', '.join(BUILT_IN)}, a file, or a description such as "
-        f"'{BUILT_IN['swa-128']}' (default: all of those built in; for a trace, "
-        f"{', '.join(FOR_TRACES)})",
+        f"{', '.join(NAMED)}, a file, a log, or a description such as "
+        f"'{BUILT_IN['swa-128']}' (default: {', '.join(REAL_PROPORTIONS)} for "
+        f"`prefill`; {', '.join(FOR_TRACES)} for a trace's `hits`; else the others)",
     )
-    workloads = (*SYNTHETIC, "trace")
-    add_list("--workload", f"{', '.join(workloads)} (default: all)", workloads)
+    workloads = (*SYNTHETIC, "tenants", "trace")
+    add_list(
+        "--workload",
+        f"{', '.join(workloads)} (default: the last two in `prefill`, else the rest)",
+        workloads,
+    )
     pools = parser.add_mutually_exclusive_group()
     pools.add_argument(
         "--pools",
-        type=_positive,
-        default=6,
+        type=whole_number(1, 64),
         metavar="N",
-        help="how many pool sizes, from the smallest that starts to one that evicts "
-        "nothing; 1 runs the latter alone (default: %(default)s)",
+        help="how many pool sizes. In `prefill` each doubles the last (default: 4). In "
+        "`hits` they run from the smallest that starts to one that evicts nothing, and "
+        "1 is the latter alone (default: 6)",
     )
     pools.add_argument(
-        "--blocks", type=_sizes, metavar="N,N", help="these pool sizes, in blocks"
+        "--blocks",
+        type=_sizes(MAX_BLOCKS),
+        metavar="N,N",
+        help="these pool sizes, in blocks",
+    )
+    add(
+        "--pool-size",
+        type=_pool_sizes,
+        metavar="SIZE,SIZE",
+        help="the pools of `prefill`: in tokens of full attention, as 400k, or as "
+        "40GiB for a layout that has block_bytes",
+    )
+    add(
+        "--in-flight",
+        type=whole_number(1, 1024),
+        default=IN_FLIGHT,
+        metavar="N",
+        help="`prefill` runs one pool again with this many requests at once; 1 leaves "
+        "that out (default: %(default)s)",
+    )
+    add(
+        "--aged",
+        type=whole_number(1),
+        default=20_000,
+        metavar="N",
+        help="the requests that the aged server of `uptime` has served "
+        "(default: %(default)s)",
     )
     add(
         "--full-pool",
@@ -72,7 +114,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add(
         "--repeats",
-        type=_positive,
+        type=whole_number(1, 1000),
         default=3,
         metavar="N",
         help="repeats of each timing (default: %(default)s)",
@@ -84,32 +126,15 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--trace",
         type=Path,
+        action="append",
+        default=[],
         metavar="FILE",
-        help="JSON lines in kv-cache-tester's format or Mooncake's; may be compressed",
+        help="a trace in any form that `kvpatch advise` reads; repeat it for more, "
+        "which only `prefill` replays",
     )
-    add("--trace-lines", type=_positive, metavar="N", help="replay the first N only")
-    add(
-        "--trace-block",
-        type=_positive,
-        metavar="TOKENS",
-        help="tokens for each hash id, where the trace doesn't say "
-        "(default: 64 for sessions, 512 for Mooncake's format)",
-    )
-    add(
-        "--trace-tail",
-        type=_count,
-        metavar="TOKENS",
-        help="tokens at a prompt's end that its follow-up replaces "
-        "(default: what the trace shows)",
-    )
-    add(
-        "--trace-reply",
-        type=_positive,
-        default=8,
-        metavar="TOKENS",
-        help="cut replies, which no later prompt can reuse, to this length "
-        "(default: %(default)s)",
-    )
+    add("--tokenizer", metavar="MODEL", help="for a trace that holds text")
+    add("--chat-template", metavar="FILE", help="instead of the tokenizer's own")
+    add_flags(add, MAX_REQUESTS)
 
     add = parser.add_argument_group("output").add_argument
     add(
@@ -124,12 +149,13 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--update-docs",
         action="store_true",
-        help="put the tables of the parts that ran, and the plot, in docs/",
+        help="put the tables of the parts that ran in docs/benchmark.md",
     )
     add(
         "--check",
         action="store_true",
-        help="exit with 1 if patched hits less than stock at any pool size",
+        help="exit with 1 if, in any pool, patched hits less than stock in `hits`, or "
+        "needs over 1.02 times its prefill in `prefill`",
     )
     add("--no-cache", action="store_true", help="replay stock's hits, even if cached")
     return parser
@@ -142,11 +168,17 @@ def main() -> int:
         options.error("--workload trace needs --trace FILE")
     if args.trace and args.workload and "trace" not in args.workload:
         args.workload.append("trace")
-    args.part = args.part or (("hits",) if args.workload == ["trace"] else PARTS)
-    if "hits" not in args.part and (args.trace or args.check):
-        options.error("--trace and --check need the part `hits`")
-    if args.workload == ["trace"] and {"pool", "cost"} & set(args.part):
-        options.error("the parts `pool` and `cost` need a synthetic --workload")
+    named = set(args.workload or SYNTHETIC)
+    if not named & set(SYNTHETIC):
+        one_trace = named == {"trace"} and len(args.trace) == 1
+        args.part = args.part or ["hits" if one_trace else "prefill"]
+        if {"pool", "cost", *["hits"] * (len(args.trace) != 1)} & set(args.part):
+            options.error(f"those parts need a --workload of {', '.join(SYNTHETIC)}")
+    args.part = args.part or PARTS
+    if not {"prefill", "hits"} & set(args.part) and (args.trace or args.check):
+        options.error("--trace and --check need the part `prefill` or `hits`")
+    if len(args.trace) > 1 and "prefill" not in args.part:
+        options.error("a second --trace needs the part `prefill`")
     if args.tree and not (args.tree / "vllm" / "__init__.py").is_file():
         options.error(f"--tree {args.tree} is no vLLM source tree")
     try:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from benchmark import hits, workloads
+from benchmark import hits
 from benchmark.report import Table
 from benchmark.sides import NO_UNIT, PATCHED, STOCK, Side, Sides
-from benchmark.traffic import Call, Workload
 from kvpatch.sim import Layout
+from kvpatch.traffic import synthetic
+from kvpatch.traffic.calls import Call, Workload
+from kvpatch.traffic.replay import roomy_pool
 
 # Chat is mostly decode, and a resend mostly lookup and prefill.
 WORKLOADS = ("chat", "resend")
@@ -48,7 +50,7 @@ class Row:
 
 def batches_of(name: str) -> list[list[Call]]:
     """BATCH sessions run side by side to their end, and then the next wave does."""
-    calls = workloads.synthetic(name, BATCH * WAVES).calls
+    calls = synthetic.synthetic(name, BATCH * WAVES).calls
     ordered = sorted(calls, key=lambda call: call.session // BATCH)
     return [ordered[i : i + BATCH] for i in range(0, len(ordered), BATCH)]
 
@@ -67,7 +69,7 @@ def measure(
         for name, layout in layouts.items():
             layout = hits.fitted(layout, Workload(workload, calls))
             smallest = hits.smallest_pool(sides, layout)
-            blocks = hits.roomy_pool(first_wave, layout, smallest)
+            blocks = roomy_pool(first_wave, layout, smallest)
             variants = _variants(sides, replace(layout, num_blocks=blocks))
             costs = _costs(variants, batches, repeats, full_pool)
             yield Row(workload, name, blocks, len(calls), costs)

@@ -1,20 +1,16 @@
 """Hits against the limit, for each workload, layout and pool size."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmark.inputs import BadInput
-from benchmark.sides import NO_UNIT, PATCHED, STOCK, Side, Sides
-from benchmark.traffic import Workload
-from kvpatch.files import replace_file
+from benchmark import replays
+from benchmark.sides import NO_UNIT, PATCHED, STOCK, Sides
+from kvpatch.advise.description import MAX_BLOCKS
 from kvpatch.sim import Layout
-from rig.paths import SCRIPTS
-
-# Blocks that one call may leave in a group besides its pages: copies and states.
-_SPARE_BLOCKS = 4
+from kvpatch.traffic.calls import Workload
+from kvpatch.traffic.files import BadInput
+from kvpatch.traffic.replay import roomy_pool
 
 
 @dataclass(frozen=True)
@@ -51,16 +47,6 @@ class Row:
         return max(self.loss(NO_UNIT), self.loss(PATCHED)) > 0
 
 
-def roomy_pool(workload: Workload, layout: Layout, smallest: int) -> int:
-    """A pool that evicts nothing, even under dense retention."""
-    pairs = zip(workload.calls, workload.limits, strict=True)
-    return smallest + sum(
-        (call.length + call.reply[1] - limit) // layout.span(group) + _SPARE_BLOCKS
-        for call, limit in pairs
-        for group in layout.groups
-    )
-
-
 def pool_sizes(smallest: int, roomy: int, count: int) -> list[int]:
     """`count` sizes in equal ratios. One alone is the roomy pool."""
     steps = (step / max(count - 1, 1) for step in range(count))
@@ -68,13 +54,13 @@ def pool_sizes(smallest: int, roomy: int, count: int) -> list[int]:
 
 
 def fitted(layout: Layout, workload: Workload) -> Layout:
-    return replace(layout, max_model_len=workload.longest + layout.spec_tokens + 1)
+    return replace(layout, max_model_len=workload.longest + layout.spec_tokens + 2)
 
 
 def smallest_pool(sides: Sides, layout: Layout) -> int:
     """The least that starts, and a block a group: stock can stall without those."""
-    both = (sides.stock, sides.patched)
-    least = max(side.call("driver.smallest_pool", layout) for side in both)
+    both = (sides.stock, replace(layout, unit=None)), (sides.patched, layout)
+    least = max(side.call("driver.smallest_pool", own) for side, own in both)
     return least + len(layout.groups)
 
 
@@ -95,31 +81,22 @@ def measure(
     # All is planned before anything is queued, so a bad input stops the run at once.
     plans = [_plan(sides, sweep) for sweep in sweeps]
     pending = [
-        {
-            side: _start(
-                side,
-                sweep,
-                [layout for owner, layout in plan.values() if owner is side],
-                cache if side is sides.stock else None,
-            )
-            for side in (sides.stock, sides.patched)
-        }
+        replays.start(sides, sweep.workload, plan, cache, sweep.full_pool)
         for sweep, plan in zip(sweeps, plans, strict=True)
     ]
-    for sweep, plan, waits in zip(sweeps, plans, pending, strict=True):
-        results = {side: wait() for side, wait in waits.items()}
+    for sweep, plan, wait in zip(sweeps, plans, pending, strict=True):
         pools: dict[int, dict[str, list[int]]] = {}
-        for (blocks, variant), (side, layout) in plan.items():
-            pools.setdefault(blocks, {})[variant] = results[side][layout]
+        for (blocks, variant), replay in wait().items():
+            pools.setdefault(blocks, {})[variant] = replay.hits
         has_unit = bool(plan[min(pools), STOCK][1].unit)
         yield [_row(sweep, blocks, hits, has_unit) for blocks, hits in pools.items()]
 
 
-def _plan(sides: Sides, sweep: Sweep) -> dict[tuple[int, str], tuple[Side, Layout]]:
+def _plan(sides: Sides, sweep: Sweep) -> replays.Plan:
     layout = fitted(sweep.layout, sweep.workload)
     smallest = smallest_pool(sides, layout)
     if isinstance(sweep.pools, int):
-        roomy = roomy_pool(sweep.workload, layout, smallest)
+        roomy = min(roomy_pool(sweep.workload, layout, smallest), MAX_BLOCKS)
         pools = pool_sizes(smallest, roomy, sweep.pools)
     else:
         pools = sorted(sweep.pools)
@@ -135,49 +112,10 @@ def _plan(sides: Sides, sweep: Sweep) -> dict[tuple[int, str], tuple[Side, Layou
     }
 
 
-def _start(
-    side: Side, sweep: Sweep, layouts: list[Layout], cache: Path | None
-) -> Callable[[], dict[Layout, list[int]]]:
-    """Queue the replays, and return a function that waits for their hits."""
-    paths = {x: cache / _key(sweep, x) for x in layouts} if cache else {}
-    hits = {x: json.loads(p.read_text()) for x, p in paths.items() if p.exists()}
-    missing = [layout for layout in dict.fromkeys(layouts) if layout not in hits]
-    arguments = sweep.workload, missing, sweep.full_pool
-    future = side.submit("driver.replay", *arguments) if missing else None
-
-    def wait() -> dict[Layout, list[int]]:
-        for layout, found in zip(
-            missing, future.result() if future else [], strict=True
-        ):
-            hits[layout] = found
-            if cache:
-                cache.mkdir(parents=True, exist_ok=True)
-                replace_file(paths[layout], json.dumps(found).encode())
-        return hits
-
-    return wait
-
-
-def _key(sweep: Sweep, layout: Layout) -> str:
-    inputs = f"{sweep.workload.digest} {sweep.full_pool} {layout}"
-    digest = hashlib.sha256(inputs.encode())
-    for code in ("benchmark/driver.py", "kvpatch/sim/*.py"):
-        for path in sorted(SCRIPTS.glob(code)):
-            digest.update(path.read_bytes())
-    return f"{digest.hexdigest()[:32]}.json"
-
-
 def _row(
     sweep: Sweep, blocks: int, hits: dict[str, list[int]], stock_has_unit: bool
 ) -> Row:
     workload = sweep.workload
-    for variant, found in hits.items():
-        for index, (hit, limit) in enumerate(zip(found, workload.limits, strict=True)):
-            if hit > limit:
-                raise RuntimeError(
-                    f"{variant} hits {hit} tokens of request {index} in {workload.name}"
-                    f" on {sweep.name}, but only {limit} were ever computed"
-                )
     warm = [call for call, n in zip(workload.calls, workload.limits, strict=True) if n]
     return Row(
         workload.name,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from benchmark import hits
 from benchmark.report import Table
 from benchmark.sides import PATCHED, STOCK, Sides
-from benchmark.traffic import Call, Workload
 from kvpatch.sim import Layout
+from kvpatch.traffic.calls import Call, Workload
 
 LENGTHS = (100_000, 1_000_000)
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import msgspec
 
-from benchmark.driver import Driver, tokens_of
-from benchmark.traffic import Call
+from benchmark.driver import Driver
 from kvpatch.sim import Layout
 from kvpatch.sim.simulator import Hasher
+from kvpatch.traffic.calls import Call
+from kvpatch.traffic.replay import tokens_of
 
 Batches = Sequence[Sequence[Call]]
 _LOOKUPS = 5
@@ -44,7 +45,7 @@ _timed: dict[str, tuple[Driver, Hasher, _Stopwatch]] = {}
 
 
 @contextmanager
-def _frozen_heap() -> Iterator[None]:
+def frozen_heap() -> Iterator[None]:
     """As in the engine, the collector runs but skips what was built before."""
     gc.freeze()
     try:
@@ -55,9 +56,9 @@ def _frozen_heap() -> Iterator[None]:
 
 def _send(driver: Driver, batch: Sequence[Call], hasher: Hasher) -> None:
     """Send the calls at once, and run them to their end."""
-    with _frozen_heap():
+    with frozen_heap():
         for call in batch:
-            driver.send(call, tokens_of(call), hasher)
+            driver.send(call, hasher)
         driver.drain()
 
 
@@ -121,15 +122,15 @@ def lookups(
 ) -> dict[str, tuple[int, int, int]]:
     """Each probe's hit after `earlier`, its least time in ns, and its calls."""
     driver = Driver(layout)
-    driver.send(earlier, tokens_of(earlier), driver.hasher)
+    driver.send(earlier, driver.hasher)
     driver.drain()
     driver.step()  # Blocks may be indexed only when the next step starts.
     found = {}
     for name, call in probes.items():
-        request = driver.request(tokens_of(call))
+        request = driver.request(tokens_of(call.prompt))
         watch = _Stopwatch()
         lookup = watch.wrap("scheduling", driver.manager.get_computed_blocks)
-        with _frozen_heap():
+        with frozen_heap():
             hits = [lookup(request)[1] for _ in range(_LOOKUPS)]
         with cProfile.Profile() as profile:
             driver.manager.get_computed_blocks(request)

@@ -8,8 +8,9 @@ from math import isqrt
 from benchmark import hits
 from benchmark.report import Table, grid
 from benchmark.sides import NO_UNIT, PATCHED, STOCK, Side, Sides
-from benchmark.traffic import Workload
 from kvpatch.sim import Layout
+from kvpatch.traffic.calls import Workload
+from kvpatch.traffic.replay import roomy_pool
 
 SHARE = 0.99
 """Of stock's hits in a pool that evicts nothing."""
@@ -47,7 +48,7 @@ def measure(
 def _needed(sides: Sides, layout: Layout, workload: Workload) -> dict[str, int | None]:
     layout = hits.fitted(layout, workload)
     smallest = hits.smallest_pool(sides, layout)
-    roomy = hits.roomy_pool(workload, layout, smallest)
+    roomy = roomy_pool(workload, layout, smallest)
     variants = sides.variants(layout)
 
     def total(side: Side, settings: Layout, blocks: int) -> int:

@@ -1,9 +1,8 @@
 """One run of the benchmark, from its options to its files."""
 
 import argparse
-import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,17 +16,18 @@ from benchmark import (
     lookup,
     plot,
     pool,
+    prefill,
     report,
-    traces,
     ttft,
-    workloads,
+    uptime,
 )
-from benchmark.inputs import BadInput
+from benchmark.plans import Plans
 from benchmark.sides import PATCHED, STOCK, Side, Sides
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import replace_file
 from kvpatch.pins import Pin, get_pin
-from kvpatch.sim import Layout
+from kvpatch.traffic import synthetic
+from kvpatch.traffic.files import BadInput
 from rig import kernels, preload, trees
 from rig.paths import ROOT, cache_dir
 
@@ -38,18 +38,24 @@ PLOT = "benchmark.png"
 def run(args: argparse.Namespace) -> int:
     pin = trees.pin_of(args.tree) if args.tree and not args.pin else get_pin(args.pin)
     # The user's files are read first: a fault in them costs no import of vLLM.
-    dense = pin.version in layouts.DENSE_BY_DEFAULT
-    chosen = layouts.load_all(args.layout or layouts.BUILT_IN, dense)
-    sweeps = _sweeps(args, chosen) if "hits" in args.part else []
+    plans = Plans(args, dense=pin.version in layouts.DENSE_BY_DEFAULT)
+    cases = plans.cases() if "prefill" in args.part else []
+    sweeps = plans.sweeps() if "hits" in args.part else []
+    aging = plans.layouts_or(layouts.FOR_UPTIME) if "uptime" in args.part else {}
+    needs_layouts = {"pool", "cost", "lookup"} & set(args.part)
+    chosen = plans.layouts_or(layouts.BUILT_IN) if needs_layouts else {}
     try:
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"--out {args.out}", error.strerror) from None
 
     results: dict[str, Any] = {"vllm": pin.version, "machine": report.machine()}
-    results |= {"full_pool": args.full_pool, "layouts": chosen}
+    results |= {"full_pool": args.full_pool, "layouts": plans.layouts}
+    results["notes"] = plans.notes
     tables: list[report.Table] = []
     print(f"vLLM {pin.version} on {results['machine']}")
+    for remark in plans.notes:
+        print(remark)
 
     def record(part: str, rows: Sequence[Any], new: Sequence[report.Table]) -> None:
         results[part] = rows
@@ -61,25 +67,32 @@ def run(args: argparse.Namespace) -> int:
         report.write(args.out, results, tables)
 
     with _sides(args, pin) as sides:
-        for name, layout in chosen.items():
+        for name, layout in plans.layouts.items():
             sides.stock.require(name, replace(layout, unit=None))
             sides.patched.require(name, layout)
+        cache = None if args.no_cache else cache_dir() / "bench" / pin.sha256[:16]
+        if "prefill" in args.part:
+            by_case = _counted(prefill.measure(sides, cases, cache), len(cases))
+            totals = [row for case in by_case for row in case]
+            record("prefill", totals, prefill.tables(totals))
         if "hits" in args.part:
-            cache = None if args.no_cache else cache_dir() / "bench" / pin.sha256[:16]
             found = list(_counted(hits.measure(sides, sweeps, cache), len(sweeps)))
             rows = [row for sweep in found for row in sweep]
             record("hits", rows, hit_tables.tables(found, args.every_pool))
             plot.draw(found, f"vLLM {pin.version}", args.out / PLOT)
         if "pool" in args.part:
-            traffic = [workloads.synthetic(name) for name in _synthetic(args)]
+            traffic = [synthetic.synthetic(name) for name in plans.synthetic_or()]
             sizes = pool.measure(sides, chosen, traffic)
             needed = list(_counted(sizes, len(traffic) * len(chosen)))
             record("pool", needed, [pool.table(needed)])
         if "cost" in args.part:
-            names = _synthetic(args, cost.WORKLOADS)
+            names = plans.synthetic_or(cost.WORKLOADS)
             costs = cost.measure(sides, chosen, names, args.repeats, args.full_pool)
             spent = list(_counted(costs, len(names) * len(chosen)))
             record("cost", spent, cost.tables(spent))
+        if "uptime" in args.part:
+            ages = list(uptime.measure(sides, aging, args.aged))
+            record("uptime", ages, [uptime.table(ages)])
         if "lookup" in args.part:
             groups = _counted(lookup.measure(sides, chosen), len(chosen))
             times = [row for group in groups for row in group]
@@ -91,45 +104,16 @@ def run(args: argparse.Namespace) -> int:
         record("ttft", times, [ttft.table(times)])
     print(f"\nThe results are in {args.out}")
     if args.update_docs:
-        _update_docs(args, pin, tables)
-    return int(args.check and any(row.below_stock for row in results["hits"]))
+        _update_docs(pin, plans.notes if cases else [], tables)
+    loses = any(row.below_stock for row in results.get("hits", ())) or any(
+        row.worst > prefill.TOLERANCE for row in results.get("prefill", ())
+    )
+    return int(args.check and loses)
 
 
 def _of_full_pool(table: report.Table) -> report.Table:
     caption = f"The pool starts full. {table.caption}"
     return replace(table, name=f"{table.name}-full", caption=caption)
-
-
-def _synthetic(
-    args: argparse.Namespace, default: Iterable[str] = workloads.SYNTHETIC
-) -> list[str]:
-    return [name for name in dict.fromkeys(args.workload or default) if name != "trace"]
-
-
-def _sweeps(args: argparse.Namespace, chosen: dict[str, Layout]) -> list[hits.Sweep]:
-    pools = args.blocks or args.pools
-    sweeps = [
-        hits.Sweep(workload, name, layout, pools, args.full_pool)
-        for workload in map(workloads.synthetic, _synthetic(args))
-        for name, layout in chosen.items()
-    ]
-    if args.trace:
-        trace = traces.load(
-            args.trace,
-            args.trace_reply,
-            args.trace_block,
-            args.trace_lines,
-            args.trace_tail,
-        )
-        print(
-            f"{args.trace.name}: {len(trace.workload.calls):,} requests from "
-            f"{trace.sessions:,} lines; a follow-up replaces {trace.tail} tokens"
-        )
-        sweeps += [
-            hits.Sweep(trace.workload, name, chosen[name], pools, args.full_pool)
-            for name in (chosen if args.layout else layouts.FOR_TRACES)
-        ]
-    return sweeps
 
 
 @contextmanager
@@ -161,12 +145,12 @@ def _counted(items: Iterator[Any], total: int) -> Iterator[Any]:
 
 
 def _update_docs(
-    args: argparse.Namespace, pin: Pin, tables: Sequence[report.Table]
+    pin: Pin, notes: Sequence[str], tables: Sequence[report.Table]
 ) -> None:
     page = DOCS / "benchmark.md"
-    machine = report.Table("machine", f"Measured on {report.machine()}.", (), ())
-    text = report.with_tables(page.read_text(), pin.version, [machine, *tables])
+    texts = {"machine": f"Measured on {report.machine()}."}
+    if notes:
+        texts["traffic"] = "\n".join(f"- {remark}" for remark in notes)
+    prose = [report.Table(name, text, (), ()) for name, text in texts.items()]
+    text = report.with_tables(page.read_text(), pin.version, [*prose, *tables])
     replace_file(page, text.encode())
-    swept = any(table.name == "losses" for table in tables)
-    if swept and pin == get_pin():
-        shutil.copyfile(args.out / PLOT, DOCS / PLOT)

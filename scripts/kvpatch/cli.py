@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvpatch import __version__, commands
+from kvpatch.advise import commands as advise
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.prober.check import TIMEOUT_SECONDS
 
@@ -183,6 +184,16 @@ def _parser() -> argparse.ArgumentParser:
         help="give up after this long (default: %(default)s)",
     )
 
+    command = add(
+        "advise",
+        advise.advise,
+        "predict what the series and each unit gain on your model and traffic",
+        "Replays the traffic through vLLM's real scheduler, stock and patched, with no "
+        "GPU or weights, and changes nothing. Ends with the flags to use.",
+        pin=_PIN_FROM_VERSION,
+    )
+    advise.add_arguments(command)
+
     add(
         "fetch",
         commands.fetch,
@@ -249,8 +260,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """For the commands that take a model, what follows `--` is `vllm serve`'s."""
+    if "--" not in argv or argv[0] not in ("advise",):
+        return _parser().parse_args(argv)
+    split = argv.index("--")
+    args = _parser().parse_args(argv[:split])
+    args.serve_flags = argv[split + 1 :]
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path may hold any bytes.
         sys.stdout.reconfigure(errors="backslashreplace")
     # `docker stop` and `timeout` then roll back, as Ctrl-C does.

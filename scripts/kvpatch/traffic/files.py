@@ -33,9 +33,6 @@ class BadInput(KvpatchError):
     def __init__(self, place: object, problem: object) -> None:
         super().__init__(Exit.USAGE, f"{place}: {problem}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return KvpatchError, (self.code, str(self))
-
 
 @contextmanager
 def _opened(path: Path) -> Iterator[io.TextIOWrapper]:

@@ -17,7 +17,7 @@ MESSAGE = (40, 400)
 REPLY = (60, 180)
 SHORT_REPLY = (8, 24)
 
-TENANT_REQUESTS = 1000
+TENANT_REQUESTS = 800
 LIVE_TENANTS = 4
 ONE_OFF_SHARE = 0.3
 TENANT_QUESTIONS = (2, 6)
@@ -101,3 +101,21 @@ def tenants(requests: int = TENANT_REQUESTS) -> Workload:
             waiting += tenant((text(TENANT_PROMPT),), questions)
         calls.append(waiting.pop())
     return Workload("tenants", tuple(calls))
+
+
+def mixed() -> Workload:
+    """Chats that keep their replies, chats that don't, and tenants, all interleaved."""
+    parts = synthetic("chat", 16), synthetic("chat-rewritten", 16), tenants(200)
+
+    def apart(call: Call, part: int) -> Call:
+        runs = ((t * len(parts) + part, n) for t, n in (*call.prompt, call.reply))
+        *prompt, reply = runs
+        return Call(tuple(prompt), reply, call.session * len(parts) + part)
+
+    timed = [
+        (index / len(workload.calls), apart(call, part))
+        for part, workload in enumerate(parts)
+        for index, call in enumerate(workload.calls)
+    ]
+    timed.sort(key=lambda pair: pair[0])
+    return Workload("built-in", tuple(call for _, call in timed))

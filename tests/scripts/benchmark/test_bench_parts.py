@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from benchmark import cost, driver, hit_tables, hits, layouts, lookup, pool
-from benchmark.inputs import BadInput
 from benchmark.sides import Sides
-from benchmark.traffic import Call, Workload
+from kvpatch.traffic.calls import Call, Workload
+from kvpatch.traffic.files import BadInput
 from rig import overlay
 
 _, LAYOUT = layouts.load("full page=64; swa page=64 window=128; unit=16")

@@ -1,0 +1,216 @@
+"""The `advise` command: its arguments, and its report."""
+
+import argparse
+import os
+import re
+import shutil
+import tempfile
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kvpatch.advise import description, launch, overlays
+from kvpatch.advise.job import Job, Model
+from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.report import Report, about, title
+from kvpatch.target import find_target
+from kvpatch.traffic import options
+
+MAX_REQUESTS = 2000
+_PREFIXES = " kmgt"
+
+
+def _bytes(text: str) -> int:
+    """As `vllm serve` reads sizes: 40G is 40 GiB, and 40g is 40 GB."""
+    match = re.fullmatch(
+        r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?b)?|b)?", text.strip(), re.I
+    )
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"`{text}` is not a size such as 40GiB")
+    prefix, suffix = match[2] or " ", (match[3] or "").lower()
+    base = 1024 if suffix == "ib" or (not suffix and prefix.isupper()) else 1000
+    return max(int(float(match[1]) * base ** _PREFIXES.index(prefix.lower())), 1)
+
+
+def _tokens(text: str) -> int:
+    """vLLM's log groups the digits with commas."""
+    digits = text.replace(",", "") if re.fullmatch(r"\d+(,\d{3})+", text) else text
+    return options.whole_number(1, 1 << 40)(digits)
+
+
+def _units(text: str) -> list[int]:
+    return [options.whole_number(1)(unit) for unit in text.split(",")]
+
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s [MODEL] [options] [-- flags of vllm serve]"
+    command.set_defaults(serve_flags=[])
+    add = command.add_argument
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a folder, a config.json or a name on the hub; no weights are read",
+    )
+    add(
+        "--layout",
+        metavar="LINE|LOG",
+        help="the `KV cache layout:` line that a patched server logs, or a file that "
+        "holds it; MODEL then gives only the tokenizer",
+    )
+    add(
+        "--device",
+        choices=("gpu", "cpu"),
+        default="gpu",
+        help="whose attention backends to assume: an H100's (the default) or a CPU's",
+    )
+    pool = command.add_mutually_exclusive_group().add_argument
+    pool(
+        "--kv-cache-memory",
+        type=_bytes,
+        metavar="SIZE",
+        help="the pool on a GPU, as 40GiB: the log's `Available KV cache memory`",
+    )
+    pool(
+        "--kv-cache-tokens",
+        type=_tokens,
+        metavar="N",
+        help="the pool in tokens: the log's `GPU KV cache size`",
+    )
+    add(
+        "--fresh-pool",
+        action="store_true",
+        help="start as a new server does, and not with a pool that has filled",
+    )
+    add(
+        "--units",
+        type=_units,
+        metavar="N,N",
+        help="the units to try (default: from 16 up, those that divide every block)",
+    )
+    add(
+        "--vllm",
+        type=Path,
+        metavar="PATH",
+        help="a git checkout, a folder that holds vllm/, or a virtual environment "
+        "(default: the vLLM installed in this environment)",
+    )
+    add(
+        "--python",
+        metavar="EXE",
+        help="the interpreter that vLLM is installed for (default: this one)",
+    )
+    add = command.add_argument_group("traffic").add_argument
+    add(
+        "--trace",
+        metavar="FILE",
+        help="an OpenAI-style log or batch file, ShareGPT, token ids, Mooncake's "
+        "format or sessions; JSON Lines or an array; may be compressed "
+        "(default: built-in traffic)",
+    )
+    options.add_flags(add, MAX_REQUESTS)
+
+
+@contextmanager
+def named_model(name: str | None, flags: list[str], device: str) -> Iterator[Model]:
+    """vLLM takes a folder, so a lone config gets one of its own."""
+    if name and os.path.isfile(name):
+        parent = str(Path(name).absolute().parent)
+        if Path(name).name == "config.json":
+            yield Model(parent, flags, device)
+            return
+        with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
+            shutil.copyfile(name, Path(folder, "config.json"))
+            yield Model(folder, flags, device, tokenizer=parent)
+        return
+    is_path = name and (name.startswith((".", "/", "~")) or name.endswith(".json"))
+    if name and is_path and not os.path.isdir(name):
+        raise KvpatchError(Exit.USAGE, f"{name}: there is no such folder or config")
+    yield Model(name, flags, device)
+
+
+def advise(args: argparse.Namespace) -> Report:
+    if not (args.model or args.layout):
+        raise KvpatchError(Exit.USAGE, "give a MODEL, or a --layout")
+    if args.trace and not os.path.isfile(args.trace):
+        raise KvpatchError(Exit.USAGE, f"--trace {args.trace}: there is no such file")
+    described = description.load(args.layout) if args.layout else None
+    with named_model(args.model, args.serve_flags, args.device) as model:
+        target = find_target(args.vllm, args.python)
+        pin, stock, patched = overlays.stock_and_patched(target, args.pin)
+        note(f"loading vLLM twice, stock and patched, with {target.python}")
+        job = Job(
+            str(target.root),
+            replace(model, description=described),
+            stock,
+            patched,
+            memory=args.kv_cache_memory,
+            tokens=args.kv_cache_tokens,
+            fresh_pool=args.fresh_pool,
+            units=args.units,
+            trace=args.trace,
+            trace_options=options.from_flags(args),
+        )
+        found = launch.call(target.python, "study.advise", job)
+    fields = about(target) | {"pin": pin.version, "model": args.model} | found
+    return Report([title(target), *lines(found, is_patched=not patched)], fields)
+
+
+def lines(found: dict[str, Any], is_patched: bool) -> list[str]:
+    pool, traffic, advice = found["pool"], found["traffic"], found["advice"]
+    sizes = [f"{pool['blocks']:,} blocks", f"{pool['tokens']:,} tokens"]
+    if pool["block_bytes"]:
+        sizes.append(f"{pool['blocks'] * pool['block_bytes'] / (1 << 30):,.2f} GiB")
+    start = "full" if pool["starts_full"] else "empty"
+    sent = "{requests:,} requests in {conversations:,} conversations".format(**traffic)
+    text = [
+        f"Layout:  {found['layout']}",
+        f"Pool:    {', '.join(sizes)}; it starts {start}",
+        f"Traffic: {sent}; {traffic['warm_requests']:,} are warm (could hit)",
+    ]
+    refused = {row["reason"]: row["name"] for row in reversed(found["refused"])}
+    for remark in found["notes"] + [
+        f"{name.capitalize()}: {reason}"
+        for reason, name in reversed(refused.items())
+        if reason not in advice["reason"]
+    ]:
+        text += textwrap.wrap(remark, 88, initial_indent="- ", subsequent_indent="  ")
+    text += ["", *_table(found["results"], traffic["least_prefill_tokens"]), ""]
+    if not is_patched:
+        text.append("The patched rows need `kvpatch apply`.")
+    text += textwrap.wrap(advice["reason"], 88)
+    if advice["unit"]:
+        text.append("A hit's length tells clients more with a unit: see cache_salt.")
+    else:
+        text.append("--prefix-match-unit: leave it unset.")
+    if advice["flags"]:
+        text.append(f"Use: {' '.join(advice['flags'])}")
+    return text
+
+
+def _table(results: Sequence[dict[str, Any]], least: int) -> list[str]:
+    base = results[0]
+    rows = [
+        ("", "total prefill,", "against", "median warm request,", "scheduler,"),
+        ("", "tokens", base["name"], "tokens recomputed", "ms a request"),
+    ]
+    for row in results:
+        rows.append(
+            (
+                row["name"],
+                f"{row['prefill_tokens']:,}",
+                f"{row['prefill_tokens'] / base['prefill_tokens']:.3f}",
+                f"{row['median_recomputed_tokens']:,}",
+                f"{row['scheduler_ms']:.1f}",
+            )
+        )
+    share = f"{least / base['prefill_tokens']:.3f}"
+    rows.append(("the least possible", f"{least:,}", share, "0", ""))
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in rows
+    ]

@@ -1,0 +1,211 @@
+"""A model and its flags as one vLLM would serve them. This runs in a side."""
+
+import os
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvpatch.advise import gpu, model
+from kvpatch.advise.job import Model
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.sim import Group, Layout, Simulator, min_blocks, startup, traits
+from kvpatch.sim.capabilities import cache_utils
+from kvpatch.sim.config import changed
+from kvpatch.sim.layers import specs_in
+from kvpatch.traffic.tokenizing import Source
+
+_ENDLESS_BYTES = 1 << 60
+_ENDLESS_BLOCKS = 1 << 30
+# The name of a manager, or of a spec where that is also the policy -> the kind of
+# group, and the parameter that is its window.
+_KINDS = {
+    "FullAttention": ("full", ""),
+    "MLAAttention": ("mla", ""),
+    "SlidingWindow": ("swa", "sliding_window"),
+    "DFlashSlidingWindow": ("dflash", "sliding_window"),
+    "ChunkedLocalAttention": ("chunked", "attention_chunk_size"),
+    "Mamba": ("mamba", ""),
+}
+REFUSALS = ValueError, AssertionError, NotImplementedError
+"""How vLLM declines to start."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the study must know of a deployment."""
+
+    layout: Layout
+    block_bytes: int | None
+    """On one device."""
+    tokens_per_block: float
+    """As vLLM's log counts the pool, which depends on `max_model_len`."""
+    min_blocks: int
+    blocks: int | None
+    """The pool, where the flags or the description fix it."""
+    has_resume_policy: bool
+    notes: list[str]
+
+
+def one_line(error: BaseException) -> str:
+    # pydantic wraps vLLM's own words in a report.
+    problems = getattr(error, "errors", None)
+    text = problems()[0]["msg"] if callable(problems) else str(error)
+    return " ".join(text.removeprefix("Value error, ").split())[:400] or repr(error)
+
+
+def tokenizer_source(what: Model, args: Namespace) -> Source | None:
+    name = args.tokenizer or what.tokenizer or what.name
+    if name is None:
+        return None
+    return Source(
+        name,
+        args.tokenizer_revision or args.revision,
+        args.trust_remote_code,
+        args.chat_template,
+        args.default_chat_template_kwargs or {},
+    )
+
+
+class Deployment:
+    def __init__(self, what: Model, args: Namespace) -> None:
+        self.args = args
+        self.config: Any = None
+        self._what = what
+        if what.description:
+            self.layout = what.description.layout
+            if "retention" not in what.description.given:
+                self.layout = replace(self.layout, retention=traits.default_retention)
+            if (args.max_model_len or 0) > 0:
+                self.layout = replace(self.layout, max_model_len=args.max_model_len)
+            return
+        try:
+            self.config = model.make_config(args)
+        except Exception as error:
+            message = f"vLLM refuses {what.name} with these flags: {one_line(error)}"
+            raise KvpatchError(Exit.USAGE, message) from None
+        try:
+            model.build_layers(self.config, on_gpu=what.device == "gpu")
+            self.layout = self._describe(self._plan(None).cache.kv_cache_groups)
+        except Exception as error:
+            raise KvpatchError(
+                Exit.UNSUPPORTED,
+                f"vLLM can't build {what.name} here ({one_line(error)}): start a "
+                "patched server once, and give its log to `kvpatch advise --layout`",
+            ) from None
+
+    def _plan(self, unit: int | None) -> startup.Plan:
+        """Plan afresh, since a layer's checkpoints and refusals depend on the unit."""
+        base = self.config
+        config = changed(
+            base,
+            model_config=changed(base.model_config),
+            cache_config=changed(
+                base.cache_config, prefix_match_unit=unit, num_gpu_blocks_override=None
+            ),
+        )
+        if not traits.retention_setting:
+            config.cache_config.prefix_cache_retention_interval = None
+        return startup.plan(config, [model.layer_caches(config)], _ENDLESS_BYTES)
+
+    def _describe(self, planned: list[Any]) -> Layout:
+        config = self.config
+        cache, scheduler = config.cache_config, config.scheduler_config
+        if traits.retention_setting:
+            retention = cache.prefix_cache_retention_interval
+        else:
+            variable = os.environ.pop("VLLM_PREFIX_CACHE_RETENTION_INTERVAL", None)
+            retention = int(variable) if variable else None
+        if traits.lookahead_hashes:
+            lookahead = config.num_hash_lookahead_tokens
+        else:
+            drafter = config.speculative_config
+            lookahead = int(bool(drafter and drafter.use_eagle()))
+        groups = [_group(group) for group in planned]
+        return Layout(
+            tuple(
+                sorted(groups, key=lambda g: (g.kind not in ("full", "mla"), g.kind))
+            ),
+            unit=self.args.prefix_match_unit,
+            retention=retention,
+            max_batched_tokens=scheduler.max_num_batched_tokens,
+            max_model_len=config.model_config.max_model_len,
+            max_num_seqs=scheduler.max_num_seqs,
+            async_scheduling=bool(scheduler.async_scheduling),
+            priority=scheduler.policy == "priority",
+            chunk_limit=scheduler.long_prefill_token_threshold,
+            chunked_prefill=scheduler.enable_chunked_prefill,
+            prefix_caching=cache.enable_prefix_caching,
+            spec_tokens=config.num_speculative_tokens,
+            lookahead=lookahead,
+            dcp=config.parallel_config.decode_context_parallel_size,
+            shared_prefix_checkpoint=vars(cache).get(
+                "enable_mamba_shared_prefix_checkpoint", False
+            ),
+            resume_policy=vars(cache).get("prefix_cache_resume_policy", "adaptive"),
+        )
+
+    def _groups(self, layout: Layout) -> list[Any] | None:
+        return self.config and self._plan(layout.unit).cache.kv_cache_groups
+
+    def simulator(self, layout: Layout) -> Simulator:
+        """`layout` is this deployment's, with other settings. May raise REFUSALS."""
+        return Simulator(layout, groups=self._groups(layout), base=self.config)
+
+    def min_blocks(self, layout: Layout) -> int:
+        return min_blocks(layout, self._groups(layout), self.config)
+
+    def shape(self) -> Shape:
+        layout = replace(self.layout, unit=None)
+        small = self.simulator(replace(layout, num_blocks=2))
+        endless = changed(small.cache, num_blocks=_ENDLESS_BLOCKS)
+        tokens, _ = cache_utils().get_kv_cache_capacity(small.config, endless)
+        if self._what.description:
+            given = self._what.description.given
+            block_bytes, blocks = given.get("block_bytes"), given.get("blocks")
+        else:
+            all_stages = _ENDLESS_BYTES // self._plan(None).cache.num_blocks
+            block_bytes = all_stages // self.args.pipeline_parallel_size
+            blocks = (self.args.kv_cache_memory_bytes or 0) // block_bytes
+            blocks = self.args.num_gpu_blocks_override or blocks or None
+        return Shape(
+            self.layout,
+            block_bytes,
+            tokens / _ENDLESS_BLOCKS,
+            self.min_blocks(layout),
+            blocks,
+            traits.resume_policy,
+            self._assumptions() if self.config else [],
+        )
+
+    def _assumptions(self) -> list[str]:
+        args = self.args
+        device = f"an {gpu.NAME}" if self._what.device == "gpu" else "this CPU"
+        backends = ", ".join(b.get_name() for b in model.backends(self.config))
+        notes = [
+            (
+                f"Assumed: {device}, where vLLM picks {backends}. Another backend may "
+                "have other block sizes; --layout with a patched server's log is exact."
+            )
+        ]
+        if args.pipeline_parallel_size > 1:
+            notes.append("The layers are taken to split evenly between the stages.")
+        if args.data_parallel_size > 1:
+            notes.append("All of the traffic goes to one data-parallel engine.")
+        if args.kv_transfer_config or args.kv_offloading_size:
+            notes.append("Hits from a KV connector or from offloading are left out.")
+        return notes
+
+
+def _group(planned: Any) -> Group:
+    spec = next(iter(specs_in(planned).values()))
+    if traits.layer_configs:
+        name, policy = planned.manager_cls.__name__, planned.manager_config.params
+    else:
+        name, policy = type(spec).__name__, spec
+    kind, window = _KINDS.get(
+        name.removesuffix("Manager").removesuffix("Spec"), (name, "")
+    )
+    if kind == "full" and "MLA" in type(spec).__name__:
+        kind = "mla"
+    named: Any = kind  # Any other manager goes by its class's name.
+    return Group(named, spec.block_size, getattr(policy, window, 0))

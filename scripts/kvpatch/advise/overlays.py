@@ -1,0 +1,42 @@
+"""The target's files as stock has them, and as the series would leave them."""
+
+from kvpatch.advise.job import Overlay
+from kvpatch.errors import Exit, KvpatchError
+from kvpatch.files import locked
+from kvpatch.installer.install import Install
+from kvpatch.installer.sandbox import Files, read_file, sandbox
+from kvpatch.installer.survey import State, survey
+from kvpatch.pins import Pin, get_pin
+from kvpatch.series import require_series
+from kvpatch.target import Target
+
+
+def stock_and_patched(
+    target: Target, version: str | None
+) -> tuple[Pin, Overlay, Overlay]:
+    """Either may be what the target holds now, or neither. Nothing is written there."""
+    with locked(target.package):
+        install = None if target.is_checkout else Install(target)
+        version = version or (install.recorded_pin() if install else None)
+        pin = get_pin(version) if version else target.pin()
+        series = require_series(pin)
+        # An install may hold another series, which only its record can undo.
+        originals = {p: install._original(p) for p in install.ours} if install else {}
+        with sandbox(pin, series) as box:
+            paths = {*box.paths(*series, code_only=True), *originals}
+            now = {path: read_file(target.root / path) for path in sorted(paths)}
+            start = box.store(now | originals)
+            plan = survey(box, start, series, checkout=False)
+            for verdict in plan.having(State.CONFLICTING):
+                raise KvpatchError(
+                    Exit.CONFLICT,
+                    f"{verdict.patch.name} {verdict.detail} in {target.root}: "
+                    f"run this on vLLM {pin.version} as released",
+                )
+            stock = originals | box.changes(start, plan.bare)
+            patched = originals | box.changes(start, plan.verdicts[-1].tree)
+
+    def overlay(files: Files) -> Overlay:
+        return {p: file.data for p, file in files.items() if file and file != now[p]}
+
+    return pin, overlay(stock), overlay(patched)
