@@ -1,10 +1,15 @@
 """The seeded scenarios, which run once for all the tests that judge them."""
 
+import logging
+
 import pytest
 
 from rig import trees
 
 SEEDS = range(400)
+
+# Each of hundreds of connectors would say that its API is experimental.
+logging.getLogger("vllm.distributed").setLevel(logging.ERROR)
 
 
 @pytest.fixture(scope="session")

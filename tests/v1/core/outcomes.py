@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from unittest import mock
 
-from scenarios import startable
 from shadow_checks import FalseCommonPrefix, FalseEvent, Leak
 from shadow_engine import ShadowEngine
 from shadow_worker import WrongKV
@@ -55,7 +54,12 @@ def play(engine, scenario):
 
 
 def engine_for(scenario):
-    return ShadowEngine(startable(scenario.layout), scenario.connector, scenario.seed)
+    """Stock may refuse the unit that the scenario has, and then runs without."""
+    options = scenario.connector, scenario.seed
+    try:
+        return ShadowEngine(scenario.layout, *options)
+    except ValueError:
+        return ShadowEngine(replace(scenario.layout, unit=None), *options)
 
 
 def run(scenario):

@@ -29,7 +29,7 @@ def test_no_scenario_fares_worse_than_on_stock(kind, scenarios, ours, theirs):
 def no_fix_applies(scenario):
     """Leaves out the settings under which a fix changes what is scheduled."""
     layout = scenario.layout
-    pages = {layout.span(group) for group in layout.groups}
+    pages = {size for g in layout.groups for size in (g.page, layout.span(g))}
     return (
         not scenario.connector
         and not layout.priority
