@@ -9,12 +9,7 @@ from unittest import mock
 from kvpatch.sim.capabilities import traits, vllm
 from kvpatch.sim.layout import Layout
 
-_SCHEDULERS = {
-    ("diffusion", False): "diffusion_scheduler.DiffusionScheduler",
-    ("diffusion", True): "diffusion_scheduler.DiffusionAsyncScheduler",
-    ("prefix_lm", False): "prefix_lm_scheduler.PrefixLMScheduler",
-    ("prefix_lm", True): "prefix_lm_scheduler.PrefixLMAsyncScheduler",
-}
+_SUBCLASSES = {"diffusion": "Diffusion", "prefix_lm": "PrefixLM"}
 
 
 class _NoModel:
@@ -48,7 +43,6 @@ def changed(config: Any, **fields: Any) -> Any:
 def make_config(layout: Layout, base: Any = None) -> Any:
     """Return a fresh config: `base`, a real model's, with the layout's settings."""
     base = base or _defaults()
-    subclass = _SCHEDULERS.get((layout.scheduler, layout.async_scheduling))
     model = {
         "is_diffusion": layout.scheduler == "diffusion",
         "is_mm_prefix_lm": layout.bidirectional_images,
@@ -74,7 +68,7 @@ def make_config(layout: Layout, base: Any = None) -> Any:
         ),
         scheduler_config=changed(
             base.scheduler_config,
-            scheduler_cls=subclass and f"vllm.v1.core.sched.{subclass}",
+            scheduler_cls=_scheduler_subclass(layout),
             max_num_batched_tokens=layout.max_batched_tokens,
             max_num_scheduled_tokens=None,
             max_num_seqs=layout.max_num_seqs,
@@ -104,6 +98,15 @@ def make_config(layout: Layout, base: Any = None) -> Any:
     )
     config.__class__ = _config_class(**derived)
     return changed(config, **derived)
+
+
+def _scheduler_subclass(layout: Layout) -> type | None:
+    """Return None where vLLM would choose Scheduler or AsyncScheduler itself."""
+    if layout.scheduler == "plain":
+        return None
+    module = vllm(f"v1.core.sched.{layout.scheduler}_scheduler")
+    name = _SUBCLASSES[layout.scheduler] + "Async" * layout.async_scheduling
+    return getattr(module, f"{name}Scheduler", None)
 
 
 @functools.cache
