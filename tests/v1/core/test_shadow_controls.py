@@ -27,6 +27,7 @@ def test_worker_notices_a_copy_of_an_unwritten_page(monkeypatch):
         SingleTypeKVCacheManager, "copies_unwritten_kv", lambda *args: False
     )
     engine = ShadowEngine(Layout(WINDOWED, 4))
+    engine.verify = lambda *_: None  # Only the worker's own checks.
     with pytest.raises(WrongKV, match="reads wrong KV"):
         engine.burst([text(50)] * 2)
 
