@@ -73,9 +73,8 @@ def parser() -> argparse.ArgumentParser:
         "--pools",
         type=whole_number(1, 64),
         metavar="N",
-        help="how many pool sizes. In `prefill` each doubles the last (default: 4). In "
-        "`hits` they run from the smallest that starts to one that evicts nothing, and "
-        "1 is the latter alone (default: 6)",
+        help="how many pool sizes in `hits`, from the smallest that starts to one that "
+        "evicts nothing; 1 runs the latter alone (default: 6)",
     )
     pools.add_argument(
         "--blocks",

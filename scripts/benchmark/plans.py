@@ -119,5 +119,5 @@ class Plans:
                 amount = amount // described.given["block_bytes"] / per_token
             sizes.append(amount)
         if not sizes:
-            return prefill.pool_sizes(workload, args.pools or prefill.POOLS)
+            return prefill.pool_sizes(workload)
         return sorted({round(size * share) for size in sizes})

@@ -67,12 +67,12 @@ def _longest_by_conversation(workload: Workload) -> dict[int, int]:
     return longest
 
 
-def pool_sizes(workload: Workload, count: int = POOLS) -> list[int]:
+def pool_sizes(workload: Workload) -> list[int]:
     """Pools that each double the last, from one that the traffic overruns by far."""
     lengths = sorted(_longest_by_conversation(workload).values())
     usual = lengths[(len(lengths) - 1) * 4 // 5]
     least = max(workload.least_prefill / _TURNOVERS, 2 * usual, _SMALLEST_POOL)
-    return [int(float(f"{least:.0e}")) << step for step in range(count)]
+    return [int(float(f"{least:.0e}")) << step for step in range(POOLS)]
 
 
 def fitting(workload: Workload, pool_tokens: int) -> Workload:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvpatch import __version__, commands
+from kvpatch.advise import check as advise_check
 from kvpatch.advise import commands as advise
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.prober.check import TIMEOUT_SECONDS
@@ -168,7 +169,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(
         "check",
-        commands.check,
+        advise_check.check,
         "find which of the series' faults and features a vLLM has",
         "Runs short probes in vLLM's interpreter, on any release or fork, with no GPU, "
         "model or network. A probe that can't run says unknown.",
@@ -183,6 +184,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="give up after this long (default: %(default)s)",
     )
+    advise_check.add_arguments(command)
 
     command = add(
         "advise",
@@ -262,9 +264,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     """For the commands that take a model, what follows `--` is `vllm serve`'s."""
-    if "--" not in argv or argv[0] not in ("advise",):
+    if "--" not in argv or argv[0] not in ("advise", "check"):
         return _parser().parse_args(argv)
     split = argv.index("--")
+    if argv[0] == "check" and argv[split + 1 :][:1] and argv[split + 1][:1] != "-":
+        return _parser().parse_args(argv)  # A PATH.
     args = _parser().parse_args(argv[:split])
     args.serve_flags = argv[split + 1 :]
     return args

@@ -1,9 +1,12 @@
 """Stock beside patched: the same requests through both, and what each reuses."""
 
 import argparse
+import json
 import logging
 import multiprocessing
 import random
+import shlex
+import signal
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvpatch.errors import KvpatchError
+from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import get_pin
 from kvpatch.sim import Group, Layout, Simulator
+from kvpatch.traffic.options import whole_number
 from rig import bootstrap, environment, kernels, models, overlay, preload, trees
-from rig.engine import TOLERANCE, Engine
+from rig.engine import TOLERANCE, Engine, EngineError
+from rig.server import Server
 
 PAGE = 512
 UNIT = 16
@@ -115,14 +120,74 @@ def main() -> int:
         action="store_true",
         help="build no kernels: show only the hits, from the real scheduler",
     )
+    parser.add_argument(
+        "--serve",
+        action="store_true",
+        help="start a patched OpenAI-compatible server on loopback, with a tiny model",
+    )
+    parser.add_argument(
+        "--port",
+        type=whole_number(0, 65535),
+        default=0,
+        help="for --serve (default: any that is free)",
+    )
     args = parser.parse_args()
+    if args.serve and args.no_engine:
+        parser.error("--serve needs the engine")
     try:
+        if args.serve:
+            return _serve(args.pin, args.port)
         return _demo(args.pin, args.no_engine)
     except KvpatchError as error:
         print(f"scripts/demo: {error}", file=sys.stderr)
         return error.code
     except KeyboardInterrupt:
         return 130
+
+
+def request_to_try(url: str) -> str:
+    body = {
+        "messages": [{"role": "user", "content": "Is this cached to the unit? " * 7}],
+        "max_tokens": 8,
+    }
+    return (
+        f"curl -s {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"  -d {shlex.quote(json.dumps(body))}"
+    )
+
+
+def _serve(version: str | None, port: int) -> int:
+    pin = get_pin(version)
+    bootstrap.enter()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    with bootstrap.step(f"patching vLLM {pin.version}"):
+        tree = trees.patched(pin)
+    options: dict[str, Any] = {"block_size": PAGE, "prefix_match_unit": UNIT}
+    options |= {"skip_tokenizer_init": False, "return_tokens_as_token_ids": False}
+    try:
+        library = kernels.build(pin)
+        with bootstrap.step("starting vllm serve"):
+            model = models.build("gemma3")
+            server = Server(
+                tree, library, model, port, served_model_name="tiny", **options
+            )
+    except (kernels.KernelsUnavailable, EngineError, OSError) as reason:
+        raise KvpatchError(Exit.ENVIRONMENT, f"no server starts: {reason}") from None
+    with server:
+        print(f"\nPatched vLLM {pin.version} is serving `tiny` at {server.url}.")
+        print("It is a Gemma 3 with random weights, so its replies are noise.")
+        print(f"Its blocks hold {PAGE} tokens, and --prefix-match-unit is {UNIT}.")
+        print("Send this twice, and compare `cached_tokens`:\n")
+        print(request_to_try(server.url))
+        print(
+            "\nStock would cache none of so short a prompt. Ctrl-C stops.", flush=True
+        )
+        try:
+            server.wait()
+        except KeyboardInterrupt:
+            return 0
+        raise KvpatchError(Exit.ENVIRONMENT, f"{server.log()[-3000:]}\nit has stopped")
 
 
 def _demo(version: str | None, no_engine: bool) -> int:

@@ -72,6 +72,8 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 
 _SPECIAL_TOKENS = ("<pad>", "<start>", "<end>", "<system>", "<user>", "<assistant>")
+SPECIAL_IDS = len(_SPECIAL_TOKENS)
+"""They are the first of the vocabulary."""
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "<{{ message.role }}>{{ message.content }}<end>"

@@ -25,8 +25,10 @@ START_SECONDS = 600
 class Server:
     """A running server. Close it, or use it in a `with` block."""
 
-    def __init__(self, tree: Path, kernels: Path, model: Path, **options: Any) -> None:
-        with socket.create_server((HOST, 0)) as probe:
+    def __init__(
+        self, tree: Path, kernels: Path, model: Path, port: int = 0, **options: Any
+    ) -> None:
+        with socket.create_server((HOST, port)) as probe:
             self._port = probe.getsockname()[1]
         options = {
             **OPTIONS,
@@ -64,6 +66,19 @@ class Server:
 
     def cold(self, prompt: Tokens, max_tokens: int = 1) -> Reply:
         return self._complete(prompt, max_tokens, uuid.uuid4().hex)
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self._port}"
+
+    def chat(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Send a chat completion. The server must have started with its tokenizer."""
+        path = "/v1/chat/completions"
+        return json.loads(self._request("POST", path, json.dumps(body)))
+
+    def wait(self) -> None:
+        """Return when the server has stopped."""
+        self._process.wait()
 
     def log(self) -> str:
         descriptor = self._log.fileno()

@@ -155,6 +155,12 @@ class Deployment:
         return min_blocks(layout, self._groups(layout), self.config)
 
     def shape(self) -> Shape:
+        if self.config and not _is_plain_decoder(self.config.model_config):
+            raise KvpatchError(
+                Exit.UNSUPPORTED,
+                "advise replays models that generate a token at a time, and not "
+                "pooling, diffusion or encoder-decoder models",
+            )
         layout = replace(self.layout, unit=None)
         small = self.simulator(replace(layout, num_blocks=2))
         endless = changed(small.cache, num_blocks=_ENDLESS_BLOCKS)
@@ -187,6 +193,8 @@ class Deployment:
                 "have other block sizes; --layout with a patched server's log is exact."
             )
         ]
+        if self.config.scheduler_config.scheduler_cls:
+            notes.append("vLLM's plain scheduler stands in for this deployment's own.")
         if args.pipeline_parallel_size > 1:
             notes.append("The layers are taken to split evenly between the stages.")
         if args.data_parallel_size > 1:
@@ -194,6 +202,11 @@ class Deployment:
         if args.kv_transfer_config or args.kv_offloading_size:
             notes.append("Hits from a KV connector or from offloading are left out.")
         return notes
+
+
+def _is_plain_decoder(config: Any) -> bool:
+    special = config.is_encoder_decoder or getattr(config, "is_diffusion", False)
+    return config.runner_type == "generate" and not special
 
 
 def _group(planned: Any) -> Group:

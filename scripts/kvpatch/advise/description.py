@@ -19,7 +19,7 @@ MAX_BLOCKS = 1 << 22
 _MAX_TOKENS = 1 << 24
 _MAX_LINES = 10_000
 
-_KINDS = get_args(Kind)
+KINDS = get_args(Kind)
 _WINDOWED = ("swa", "dflash", "chunked")
 _SWITCH = {"true": True, "yes": True, "1": True}
 _SWITCH |= {"false": False, "no": False, "0": False}
@@ -127,11 +127,11 @@ def _groups(word: str, words: list[str]) -> list[Group]:
     if kind.endswith("manager"):
         raise ValueError(
             f"a {word} group can't be rebuilt from a description, which knows "
-            f"{', '.join(_KINDS)}: give `kvpatch advise` the model, without --layout"
+            f"{', '.join(KINDS)}: give `kvpatch advise` the model, without --layout"
         )
-    if kind not in _KINDS:
+    if kind not in KINDS:
         raise ValueError(
-            f"`{word[:40]}` is neither a kind of group ({', '.join(_KINDS)}) "
+            f"`{word[:40]}` is neither a kind of group ({', '.join(KINDS)}) "
             "nor name=value"
         )
     fields: dict[str, Any] = {}

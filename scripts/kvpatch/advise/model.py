@@ -13,7 +13,7 @@ from kvpatch.advise import gpu
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim.capabilities import traits, vllm
 
-_DRAFTERS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")
+DRAFTERS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
 def parse_flags(model: str, flags: Sequence[str], strict: bool) -> argparse.Namespace:
@@ -96,7 +96,7 @@ def build_layers(config: Any, on_gpu: bool) -> None:
         stack.enter_context(OnMeta())
         initialize(vllm_config=config, model_config=config.model_config)
         drafter = config.speculative_config
-        if drafter and drafter.method not in _DRAFTERS_WITH_NO_MODEL:
+        if drafter and drafter.method not in DRAFTERS_WITH_NO_MODEL:
             layers = config.compilation_config.static_forward_context
             of_target = set(layers)
             prefix = "draft_model" if drafter.method == "draft_model" else ""

@@ -196,7 +196,10 @@ def _reply(fields: Fields, remarks: list[str]) -> Reply:
         content = _message({"role": "assistant"} | response, remarks)
     elif isinstance(response, str):
         content = response
-    length = None if length is None else msgspec.convert(length, Count, strict=False)
+    try:
+        length = msgspec.convert(length, Count | None, strict=False)
+    except msgspec.ValidationError as problem:
+        raise ValueError(f"the reply's token count is `{length}`: {problem}") from None
     return Reply(content or None, length, cut_off)
 
 

@@ -64,7 +64,7 @@ class Tokenizer:
         """Return the ids of a prompt, and of its reply if the log has that."""
         content = reply.content
         if isinstance(prompt, str):
-            ids = self._tokenizer.encode(_valid(prompt))
+            ids = self._tokenizer.encode(_valid(prompt), verbose=False)
         else:
             text = self._render(prompt.messages, prompt.options)
             ids = self._encode(text)
@@ -110,7 +110,9 @@ class Tokenizer:
         return np.concatenate([self._encode_piece(piece) for piece in pieces])
 
     def _encode_plainly(self, text: str) -> Any:
-        ids = self._tokenizer.encode(_valid(text), add_special_tokens=False)
+        ids = self._tokenizer.encode(
+            _valid(text), add_special_tokens=False, verbose=False
+        )
         return np.array(ids, np.int32)
 
 
