@@ -1,9 +1,12 @@
 """Faults in the paths that a KV connector takes."""
 
+import inspect
+from unittest import mock
+
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
 from kvpatch.sim import Group, traits
-from kvpatch.sim.capabilities import has_field
+from kvpatch.sim.capabilities import has_field, vllm
 from kvpatch.sim.connectors import mooncake, simple_offload
 
 
@@ -168,3 +171,55 @@ def load_reserves_no_drafts() -> Seen:
     engine = Subject(full(16))
     engine.override(num_spec_tokens=1, num_lookahead_tokens=1)
     return _reserves_too_little(engine, loaded=31, rest=1, drafts=1)
+
+
+@probe(Kind.FAULT, "flush-before-copy")
+def copy_precedes_flush() -> Seen:
+    """The V2 runner copies over a block before a connector has finished storing it:
+    wrong KV."""
+    module = vllm("v1.worker.gpu.model_runner")
+    step = inspect.getsource(module.GPUModelRunner.execute_model)
+    before, found, _ = step.partition("self.update_requests(")
+    require(bool(found), "a step does not call update_requests")
+    require("handle_preemptions" not in before, "a step flushes in a new way")
+    runner = mock.MagicMock()
+    with mock.patch.multiple(
+        module, copy_kv_cache_blocks_inplace=runner.copy, np=runner
+    ):
+        module.GPUModelRunner.update_requests(runner, mock.MagicMock())
+    calls = [call[0] for call in runner.method_calls]
+    require("copy" in calls, "update_requests copies no block")
+    flushed = "kv_connector.handle_preemptions" in calls[: calls.index("copy")]
+    return not flushed, f"stores are {'' if flushed else 'not '}flushed before the copy"
+
+
+@probe(Kind.FAULT, "mooncake-stale-blocks")
+def mooncake_saves_reused_block() -> Seen:
+    """Mooncake saves from a block that has left a sliding window and now holds other
+    tokens: wrong KV."""
+    connect = {"connector": mooncake("connector").MooncakeStoreConnector}
+    # The client would open a socket to the worker.
+    with mock.patch.object(mooncake("scheduler"), "LookupKeyClient"):
+        engine = Subject(
+            full(16),
+            sliding(16, 32),
+            connect=connect,
+            retention=0,
+            max_batched_tokens=64,
+        )
+    engine.scheduler.connector.get_num_new_matched_tokens = lambda *_: (0, False)
+    engine.add(range(400))
+    saves = []
+    for _ in range(6):
+        meta = engine.step().kv_connector_metadata
+        for save in filter(lambda request: request.can_save, meta.requests):
+            saves.append(
+                [block for table in save.block_ids for block in table if block]
+            )
+            # Each save ends before the next step, and lets its blocks go.
+            done = mooncake("data").MooncakeStoreWorkerMetadata({save.store_job_id: 1})
+            output = vllm("v1.outputs").KVConnectorOutput(kv_connector_worker_meta=done)
+            engine.scheduler.connector.update_connector_output(output)
+    require(len(saves) > 2, "a chunked prefill is not saved")
+    twice = max(len(blocks) - len(set(blocks)) for blocks in saves)
+    return twice > 0, f"a save lists {twice} blocks at two positions"
