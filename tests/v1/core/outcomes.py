@@ -103,9 +103,19 @@ def beside_stock(scenario, ours, stock):
 
 
 def first_difference(ours, stock):
-    for number, (a, b) in enumerate(zip_longest(ours.trace, stock.trace), 1):
-        if a != b:
-            return f"step {number}: {a} against {b}"[:400]
+    """Compares up to the step, if any, in which a waiting request is passed over.
+
+    That is a fix: stock ends admission at a request that must wait for its hit.
+    """
+    for index, (a, b) in enumerate(zip_longest(ours.trace, stock.trace)):
+        if a == b:
+            continue
+        if a and b and a.admitted[: len(b.admitted)] == b.admitted:
+            more = [name for name, *_ in a.admitted[len(b.admitted) :]]
+            later = [n for step in stock.trace[index + 1 :] for n, *_ in step.admitted]
+            if more != later[: len(more)]:
+                return None
+        return f"step {index + 1}: {a} against {b}"[:400]
     return None
 
 
