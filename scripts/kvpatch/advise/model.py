@@ -11,7 +11,7 @@ from unittest import mock
 
 from kvpatch.advise import gpu
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.sim.capabilities import traits, vllm
+from kvpatch.sim.capabilities import has_module, traits, vllm
 
 DRAFTERS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")
 
@@ -22,10 +22,12 @@ def parse_flags(model: str, flags: Sequence[str], strict: bool) -> argparse.Name
     def refuse(message: str) -> NoReturn:
         raise KvpatchError(Exit.USAGE, f"vllm serve would refuse its flags: {message}")
 
-    try:
-        module = vllm("entrypoints.common.cli_args")
-    except ModuleNotFoundError:
-        module = vllm("entrypoints.openai.cli_args")
+    places = (f"entrypoints.{name}" for name in ("common", "launchers", "openai"))
+    module = next(
+        vllm(f"{place}.cli_args")
+        for place in places
+        if has_module(place) and has_module(f"{place}.cli_args")
+    )
     parser = module.make_arg_parser(
         vllm("utils.argparse_utils").FlexibleArgumentParser()
     )
@@ -133,15 +135,15 @@ def layer_caches(config: Any) -> dict[str, Any]:
     """Return what each layer asks of the KV cache, as a worker reports it."""
     worker = vllm("v1.worker.gpu.attn_utils")
     with vllm("config").set_current_vllm_config(config):
-        if not traits.layer_configs:
+        if traits.layer_configs:
+            layers = worker.get_kv_cache_layer_configs(config)
+        else:
             vllm("v1.engine.core").register_all_kvcache_specs(config)
-            return worker.get_kv_cache_spec(config)
-        layers = worker.get_kv_cache_layer_configs(config)
+            layers = worker.get_kv_cache_spec(config)
         utils = vllm("v1.attention.backends.utils")
-        layouts = utils.get_supported_kv_cache_layouts(backends(config))
-        utils.resolve_kv_cache_layout(
-            config, [[layout.name for layout in layouts]], list(layers.values())
-        )
+        if resolve := getattr(utils, "resolve_kv_cache_layout", None):
+            layouts = utils.get_supported_kv_cache_layouts(backends(config))
+            resolve(config, [[x.name for x in layouts]], list(layers.values()))
         return layers
 
 
