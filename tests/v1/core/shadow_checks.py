@@ -25,13 +25,18 @@ def check_pool_is_free(pool):
 
 
 def check_common_prefix(scheduler, output):
-    """Cascade attention reads these blocks of one request on behalf of them all."""
+    """Cascade attention reads these blocks of one request on behalf of them all.
+
+    The last must be one block, after the same tokens. An earlier one may then be a
+    duplicate, which the pool doesn't merge.
+    """
     for group, count in enumerate(getattr(output, "num_common_prefix_blocks", ())):
-        manager, running = scheduler.kv_cache_manager, scheduler.running
-        prefixes = {
-            tuple(manager.get_block_ids(request.request_id)[group][:count])
-            for request in (running if count else ())
-        }
+        manager, prefixes = scheduler.kv_cache_manager, set()
+        span = manager.coordinator.single_type_managers[group].block_size
+        for request in scheduler.running if count else ():
+            table = manager.get_block_ids(request.request_id)[group]
+            hashes = request.block_hashes[: count * span // scheduler.hash_block_size]
+            prefixes.add((*table[count - 1 : count], hash(tuple(hashes))))
         if len(prefixes) > 1:
             raise FalseCommonPrefix(f"group {group}'s first {count} are {prefixes}")
 
