@@ -210,7 +210,7 @@ class Simulator:
                         for name, r in requests.items()
                     },
                 )
-                if before == furthest:
+                if requests and before == furthest:
                     raise Stalled(f"requests {', '.join(requests)} are stuck")
         while self._in_flight and not requests:
             self._deliver()

@@ -37,7 +37,8 @@ def oracle(engine, request):
     """The longest position at which every group has what it would read."""
     groups = engine.layout.groups
     hashes = request.block_hashes
-    if not engine.layout.has_mamba:  # Then a page keyed past its end serves it too.
+    # With an index of branches, a block keyed past the request's end serves it too.
+    if not engine.layout.has_mamba or hasattr(engine.manager, "resume_policy"):
         hashes = engine.request(text(LENGTH)).block_hashes
     keys = [keys_by_page(engine, i, hashes) for i in range(len(groups))]
     return max(
