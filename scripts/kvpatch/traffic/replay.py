@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from kvpatch.sim import Layout, Simulator, Stalled, step_result
+from kvpatch.sim import Layout, Simulator, step_result
 from kvpatch.sim.layout import Kind
 from kvpatch.traffic.calls import Call, Run, Workload
 
@@ -162,12 +162,7 @@ class Replayer:
                     worker.expect(running[index].request_id, calls[index])
                     company += len(running)
             start = time.thread_time()
-            try:
-                simulator.drain(until=has_reply)
-            except Stalled:
-                if simulator.scheduler.requests:  # Or else the last step ended them.
-                    raise
-                simulator.drain()
+            simulator.drain(until=has_reply)
             seconds += time.thread_time() - start
             for index in [i for i, request in running.items() if request.is_finished()]:
                 name = running.pop(index).request_id
