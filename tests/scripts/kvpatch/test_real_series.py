@@ -57,6 +57,8 @@ def test_each_patch_applies_with_only_what_it_requires(pin):
         stock = box.store(files_at(Git(stock_repo(pin)), STOCK, box.paths(*series)))
         whole = survey(box, stock, series, checkout=False)
         assert whole.names(State.ABSENT) == [patch.name for patch in series]
+        if pin.tier is Tier.FIXES:  # `scripts/test --all` takes each patch alone.
+            return
         for patch in series:
             tree, wanted = stock, closure(series, [patch])
             for step in wanted:
