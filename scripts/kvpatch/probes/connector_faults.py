@@ -223,3 +223,23 @@ def mooncake_saves_reused_block() -> Seen:
     require(len(saves) > 2, "a chunked prefill is not saved")
     twice = max(len(blocks) - len(set(blocks)) for blocks in saves)
     return twice > 0, f"a save lists {twice} blocks at two positions"
+
+
+@probe(Kind.FAULT, "parked-load-priority")
+def priority_blocks_parked_load() -> Seen:
+    """With priority scheduling, a request that outranks a finished load and has no
+    room beside it stalls the engine."""
+    engine = Subject(full(16), num_blocks=10, priority=True, connect=simple_offload(10))
+    parked = engine.add(range(100), priority=1)
+    vars(engine.scheduler.connector).update(
+        get_num_new_matched_tokens=lambda request, _: (
+            (96, True) if request is parked else (0, False)
+        ),
+        update_state_after_alloc=lambda *_, **__: None,
+    )
+    engine.step()
+    require(parked.status.name == "WAITING_FOR_REMOTE_KVS", "the load is not parked")
+    engine.add([OTHER] * 100, priority=0)
+    engine.scheduler.finished_recving_kv_req_ids.add(parked.request_id)
+    ran = sum(engine.step().total_num_scheduled_tokens for _ in range(10))
+    return not ran, f"ten steps ran {ran} tokens"

@@ -3,11 +3,12 @@
 A plan may always be refused with a ValueError, unless the probe says otherwise.
 """
 
+import inspect
 from typing import Any
 
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.sim import Layout
-from kvpatch.sim.capabilities import interface, planner
+from kvpatch.sim import Layout, Simulator
+from kvpatch.sim.capabilities import interface, planner, vllm
 from kvpatch.sim.config import make_config
 from kvpatch.sim.layers import compression_field, layer, spec_of, specs_in
 from kvpatch.sim.startup import scheduler_cache
@@ -178,4 +179,37 @@ def invalid_page_accepted() -> Seen:
     with crash(AssertionError, ZeroDivisionError, refusal=ValueError) as crashed:
         size = specs_in(*plan(layers))["bad"].page_size_bytes
         return size == 0, f"the planned page has {size} bytes"
+    return crashed.seen
+
+
+def _serve_chunked_local(page: int, dcp: int = 1) -> None:
+    """Start a model with full attention and chunks of 256, and serve a prompt."""
+    layers = {"full": full(page), "local": _attention("chunked", page, 256, {})}
+    layout = Layout((), dcp=dcp, retention=None, max_model_len=1024)
+    config = make_config(layout)
+    config.scheduler_config.disable_hybrid_kv_cache_manager = False
+    groups = planner().get_kv_cache_groups(config, layers)
+    Simulator(layout, groups=groups).serve(range(600))
+
+
+@probe(Kind.FAULT, "chunked-local-refusal")
+def chunk_not_multiple_of_block() -> Seen:
+    """A block size that doesn't divide Llama-4's attention chunk is not refused, and
+    the attention backend asserts."""
+    _serve_chunked_local(16)
+    split = vllm("v1.attention.backends.utils").make_local_attention_virtual_batches
+    if "assert attn_chunk_size % block_size == 0" not in inspect.getsource(split):
+        return False, "the backend does not assert that blocks divide a chunk"
+    with crash(refusal=ValueError) as crashed:
+        _serve_chunked_local(48)
+        return True, "blocks of 48 start with chunks of 256"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "chunked-local-refusal")
+def chunked_local_with_dcp() -> Seen:
+    """Chunked-local attention with DCP asserts instead of being refused."""
+    _serve_chunked_local(16)
+    with crash(AssertionError, refusal=ValueError) as crashed:
+        _serve_chunked_local(16, dcp=2)
     return crashed.seen

@@ -1,7 +1,10 @@
 """Faults in scheduling a step: preemption, padding and steps in flight."""
 
+from typing import Any
+
 from kvpatch.probes.registry import Kind, Seen, probe, require
 from kvpatch.probes.subject import OTHER, Subject, full, mamba
+from kvpatch.sim import Group, Stalled, min_blocks
 from kvpatch.sim.simulator import REPLY_TOKEN
 
 
@@ -84,3 +87,65 @@ def streaming_stale_key() -> Seen:
     require(session.all_token_ids[15] == OTHER, "the sampled token was kept")
     hit = engine.lookup([*range(15), REPLY_TOKEN, 0])
     return hit > 0, f"a prompt with the replaced token hits {hit}"
+
+
+@probe(Kind.FAULT, "small-budget-stall")
+def small_budget_stalls_prefill() -> Seen:
+    """A Mamba hybrid's prefill waits for as long as other requests leave it less of
+    the token budget than a block."""
+    engine = Subject(full(32), mamba(32), max_batched_tokens=33)
+    for token in range(2):
+        engine.add([OTHER + token], max_tokens=100)
+    require(len(engine.step().num_scheduled_tokens) == 2, "the decodes do not start")
+    request = engine.add(range(100), max_tokens=100)
+    for _ in range(20):
+        engine.step()
+    done = min(request.num_computed_tokens, 100)
+    return done < 100, f"20 steps beside two decodes prefill {done} of 100 tokens"
+
+
+def _longest_prompt_stalls(*groups: Group, length: int, **settings: Any) -> Seen:
+    """Serve a prompt of `length` in the smallest pool that start-up accepts."""
+    roomy = Subject(*groups, **settings)
+    roomy.run(range(length))
+    smallest = min_blocks(roomy.layout)
+    try:
+        Subject(*groups, num_blocks=smallest, **settings).run(range(length))
+    except Stalled:
+        return True, f"{length} tokens never finish in {smallest} blocks"
+    return False, f"{length} tokens finish in {smallest} blocks"
+
+
+@probe(Kind.FAULT, "null-block-capacity")
+def smallest_pool_lacks_null_block() -> Seen:
+    """Start-up's smallest pool leaves out the null block, so its longest prompt
+    waits forever."""
+    return _longest_prompt_stalls(full(16), length=127, max_model_len=128)
+
+
+@probe(Kind.FAULT, "smallest-pool-fits")
+def smallest_pool_lacks_async_state() -> Seen:
+    """With async scheduling and a drafter, start-up's smallest pool has no room for
+    the Mamba state of a step in flight, so a long prompt never finishes."""
+    return _longest_prompt_stalls(
+        *(full(16), mamba(16), mamba(16), mamba(16)),
+        length=250,
+        max_model_len=256,
+        max_batched_tokens=32,
+        lookahead=1,
+        async_scheduling=True,
+    )
+
+
+@probe(Kind.FAULT, "smallest-pool-fits")
+def smallest_pool_lacks_partial_state() -> Seen:
+    """With a unit and async scheduling, a Mamba hybrid's longest prompt never
+    finishes in start-up's smallest pool."""
+    return _longest_prompt_stalls(
+        *(full(64), mamba(64), mamba(64), mamba(64)),
+        length=1000,
+        max_model_len=1024,
+        max_batched_tokens=320,
+        unit=16,
+        async_scheduling=True,
+    )
