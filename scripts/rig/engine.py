@@ -94,6 +94,10 @@ class Engine:
         """Decode under a new salt, so that nothing cached can be used."""
         return self.generate([prompt], max_tokens, salt=uuid.uuid4().hex)[0]
 
+    def abort_after(self, prompt: Tokens, num_steps: int) -> None:
+        """Run a request for some steps, and then end it as a disconnect does."""
+        self._call("abort_after", prompt, num_steps)
+
     def drop_copies(self, drop: bool) -> None:
         """Break, or mend, copy-on-write: the worker is not told of page copies."""
         self._call("drop_copies", drop)
@@ -168,6 +172,16 @@ class _Host:
                 seconds.setdefault(output.request_id, time.perf_counter() - start)
                 outputs[output.request_id] = output
         return [_reply(outputs[name], seconds[name]) for name in names]
+
+    def abort_after(self, prompt: Tokens, num_steps: int) -> None:
+        from vllm import SamplingParams
+
+        name = uuid.uuid4().hex
+        sampling = SamplingParams(max_tokens=num_steps + 1, detokenize=False)
+        self.engine.add_request(name, {"prompt_token_ids": list(prompt)}, sampling)
+        for _ in range(num_steps):
+            self.engine.step()
+        self.engine.abort_request([name])
 
     def drop_copies(self, drop: bool) -> None:
         def schedule_without_copies(*args: Any, **kwargs: Any) -> Any:

@@ -76,6 +76,12 @@ class Server:
         path = "/v1/chat/completions"
         return json.loads(self._request("POST", path, json.dumps(body)))
 
+    def complete(self, body: dict[str, Any]) -> dict[str, Any]:
+        return json.loads(self._request("POST", "/v1/completions", json.dumps(body)))
+
+    def metrics(self) -> str:
+        return self._request("GET", "/metrics").decode()
+
     def wait(self) -> None:
         """Return when the server has stopped."""
         self._process.wait()
@@ -108,7 +114,7 @@ class Server:
             "cache_salt": salt,
         }
         start = time.perf_counter()
-        answer = json.loads(self._request("POST", "/v1/completions", json.dumps(body)))
+        answer = self.complete(body)
         choice = answer["choices"][0]
         steps = choice["logprobs"]["top_logprobs"]
         details = answer["usage"]["prompt_tokens_details"] or {}

@@ -5,6 +5,7 @@ A plan may always be refused with a ValueError, unless the probe says otherwise.
 
 import inspect
 from typing import Any
+from unittest import mock
 
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.sim import Layout, Simulator
@@ -196,13 +197,20 @@ def _serve_chunked_local(page: int, dcp: int = 1) -> None:
 def chunk_not_multiple_of_block() -> Seen:
     """A block size that doesn't divide Llama-4's attention chunk is not refused, and
     the attention backend asserts."""
-    _serve_chunked_local(16)
     split = vllm("v1.attention.backends.utils").make_local_attention_virtual_batches
     if "assert attn_chunk_size % block_size == 0" not in inspect.getsource(split):
         return False, "the backend does not assert that blocks divide a chunk"
-    with crash(refusal=ValueError) as crashed:
-        _serve_chunked_local(48)
-        return True, "blocks of 48 start with chunks of 256"
+    # Only the metadata builder knows the kernel's block size.
+    layers = vllm("model_executor.layers.attention.chunked_local_attention")
+    backend = vllm("v1.attention.backends.cpu_attn").CPUAttentionBackend
+    builder = layers.create_chunked_local_attention_backend(backend, 256)
+    spec = spec_of(_attention("chunked", 96, 256, {}))
+    with (
+        mock.patch.object(backend.get_builder_cls(), "__init__", lambda *_, **__: None),
+        crash(refusal=ValueError) as crashed,
+    ):
+        builder.get_builder_cls()(spec, ["local"], None, None)
+        return True, "blocks of 96 start with chunks of 256"
     return crashed.seen
 
 

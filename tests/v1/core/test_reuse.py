@@ -107,7 +107,8 @@ def test_a_finer_unit_adds_no_keys_or_events_to_a_page():
         return keys, sum(len(event.block_hashes) for event in events)
 
     assert counts(2) == counts(4)
-    assert max(counts(2)) <= 2 * (5000 // 128 + 2)
+    # In each group: the full blocks, and a key for a resend, an extension and slack.
+    assert max(counts(2)) <= 2 * (5000 // 128 + 3)
 
 
 QWEN = Layout((Group("full", 1056), *[Group("mamba", 1056)] * 3), 16)

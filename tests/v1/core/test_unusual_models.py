@@ -1,6 +1,7 @@
 """Models that can't be split anywhere, or whose computed KV is not all causal."""
 
 import pytest
+from shadow_connector import Offer, OffloadConnector, PrefillConnector
 from shadow_engine import ShadowEngine, image, text
 
 from kvpatch.sim import Group, Layout, Simulator
@@ -65,3 +66,15 @@ def test_a_copys_source_is_no_common_prefix(defer_block_free):
     engine.run(3)
     hits = engine.burst([text(1008) + text(200, seed=i) for i in range(1, 8)], 5)
     assert min(hits) >= 992
+
+
+@pytest.mark.patch("resume-points")
+@pytest.mark.parametrize("is_async", [False, True])
+def test_no_state_is_keyed_on_a_step_that_drafts_pad(is_async):
+    """The load ends at 111, and the padded step runs past Mamba's block."""
+    groups = Group("full", 16), Group("mamba", 128)
+    layout = Layout(groups, spec_tokens=17, chunked_prefill=False)
+    engine = ShadowEngine(layout, PrefillConnector if is_async else OffloadConnector)
+    engine.add(text(112), offer=Offer(111, is_async))
+    engine.drain()
+    assert engine.serve(text(112) + text(50, seed=3)) < 112

@@ -177,3 +177,29 @@ def test_branch_inside_a_page(client, near, promised):
         branch = prompt[:420] + client.other_than(prompt[420:], 100)
         assert client.hit(branch) in promised("branch", 420)
     assert client.hit(prompt) in near(900, up_to=899)
+
+
+@pytest.mark.patch("learn-branch-point")
+@pytest.mark.parametrize("length", [100, 420])
+def test_shared_prefix_from_the_third_request(setup, client, near, length):
+    """Full attention finds the branch. Without it, only the output is promised."""
+    system = client.text(length)
+    hits = [client.hit(system + [3 + i] + client.text(300)) for i in range(4)]
+    least = 1 if setup.model == "nemotronh_swa" else length
+    assert all(hit in near(least, up_to=length) for hit in hits[2:])
+
+
+@pytest.mark.patch("resume-points")
+@pytest.mark.parametrize("length", [700, 770])
+def test_replaced_ending_hits_near_the_branch(client, near, length):
+    prompt = client.text(length)
+    client.send(prompt)
+    follow_up = prompt[:-20] + client.other_than(prompt[-20:], 60)
+    assert client.hit(follow_up) in near(length - 64, up_to=length - 20)
+
+
+@pytest.mark.patch("reuse-reply")
+def test_aborted_prefill(engine, client):
+    prompt = client.text(1500)
+    engine.abort_after(prompt, num_steps=1)
+    assert client.hit(prompt) >= 384
