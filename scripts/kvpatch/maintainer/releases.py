@@ -8,6 +8,7 @@ import os
 import sys
 import tarfile
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -18,16 +19,23 @@ from kvpatch.fetch import fetch_release
 from kvpatch.installer.install import Install
 from kvpatch.installer.sandbox import read_file, sandbox
 from kvpatch.installer.survey import State, survey
-from kvpatch.pins import Pin, all_pins, patches_dir
+from kvpatch.pins import Pin, all_pins, get_pin, patches_dir
 from kvpatch.prober.check import Finding, run_probes, select_probes
-from kvpatch.probes.registry import Kind, Result
-from kvpatch.series import closure, read_series
+from kvpatch.prober.verdict import severities_near, severity_of
+from kvpatch.probes.registry import Kind, Probe, Result
+from kvpatch.series import Severity, closure, read_series
 from kvpatch.target import find_target
 
 RELEASES = [f"0.{minor}.0" for minor in range(28, 36)]
 MARKER = "<!-- python -m kvpatch.releases writes everything below this line. -->\n"
 
-_CELLS = {Result.PRESENT: "**yes**", Result.ABSENT: "no", Result.UNKNOWN: "unknown"}
+_TITLES = {
+    Severity.WRONG_OUTPUT: "Wrong output, with no error",
+    Severity.CRASH: "Crashes and stalls",
+    Severity.LOST_HITS: "Lost hits",
+    None: "Other faults",
+    Severity.FEATURE: "Features",
+}
 
 
 def _unpack(sdist: Path, dest: Path) -> None:
@@ -62,43 +70,85 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def _cell(before: Finding, after: Finding) -> str:
+    """Say what `apply` does about one fault or feature."""
+    if Result.UNKNOWN in (before.result, after.result):
+        return "unknown"
+    is_fault = before.probe.kind is Kind.FAULT
+    if not after.as_patched:
+        return "**stays**" if is_fault else "-"
+    if before.as_patched:
+        return "-" if is_fault else "stock"
+    return "cured" if is_fault else "added"
+
+
+def _probe_tables(cells: Mapping[str, Mapping[Probe, str]]) -> dict[str, str]:
+    severities = severities_near(get_pin())
+    rows: dict[str, list[list[str]]] = {title: [] for title in _TITLES.values()}
+    for probe in next(iter(cells.values())):
+        is_fault = probe.kind is Kind.FAULT
+        severity = severity_of(probe, severities) if is_fault else Severity.FEATURE
+        rows[_TITLES[severity]].append(
+            [f"`{probe.name}`: {probe.summary}", *(c[probe] for c in cells.values())]
+        )
+    return {title: _table(["", *cells], its) for title, its in rows.items() if its}
+
+
+def _tiers(cells: Mapping[str, Mapping[Probe, str]]) -> str:
+    rows = []
+    for pin in _pins():
+        counts = Counter(cells.get(pin.version, {}).values())
+        figures = len(read_series(pin)), counts["cured"], counts["**stays**"]
+        rows.append([pin.version, pin.tier.value, *map(str, figures)])
+    return _table(["Release", "Tier", "Patches", "Faults cured", "Faults left"], rows)
+
+
+def _unprobed(probes: Iterable[Probe]) -> str:
+    probed = {name for probe in probes for name in probe.patches}
+    subjects: dict[str, str] = {}
+    versions = defaultdict(list)
+    for pin in _pins():
+        for patch in read_series(pin):
+            if patch.name not in probed:
+                subjects[patch.name] = patch.subject.rpartition("] ")[2]
+                versions[patch.name].append(pin.version)
+    return _table(
+        ["Patch", "Carried on"],
+        ([f"`{n}`: {subjects[n]}", ", ".join(versions[n])] for n in sorted(subjects)),
+    )
+
+
+def _pins() -> list[Pin]:
+    return sorted(all_pins(), key=lambda pin: Version(pin.version))
+
+
 def render(
     findings: Mapping[str, Sequence[Finding]],
     fitting: Mapping[str, Mapping[str, Mapping[str, str]]],
 ) -> str:
-    """Return the tables, from findings by column and fits by pin and release."""
-    rows = list(zip(*findings.values(), strict=True))
-    sections = {}
-    for title, kind in (("Faults", Kind.FAULT), ("Features", Kind.FEATURE)):
-        sections[title] = _table(
-            ["Probe", *findings],
-            (
-                [f"`{row[0].probe.name}`", *(_CELLS[cell.result] for cell in row)]
-                for row in rows
-                if row[0].probe.kind is kind
-            ),
-        )
-    sections["What each probe looks for"] = _table(
-        ["Probe", "Looks for", "Patch"],
-        (
-            [f"`{probe.name}`", probe.summary, f"`{'`, `'.join(probe.patches)}`"]
-            for probe in (row[0].probe for row in rows)
-        ),
-    )
-    probed = {name for row in rows for name in row[0].probe.patches}
-    names = {name for pin, releases in fitting.items() for name in releases[pin]}
-    unprobed = ", ".join(f"`{name}`" for name in sorted(names - probed))
-    sections["What each probe looks for"] += (
-        f"\nThese patches have no probe: {unprobed}.\n"
-        if unprobed
-        else "\nEvery patch has a probe.\n"
-    )
+    """Return the tables.
+
+    `findings` has the keys "VERSION" and "VERSION patched". `fitting` says, by pin,
+    where its patches fit each release that has no series of its own.
+    """
+    cells = {
+        version: {
+            before.probe: _cell(before, after)
+            for before, after in zip(
+                stock, findings.get(f"{version} patched", stock), strict=True
+            )
+        }
+        for version, stock in findings.items()
+        if not version.endswith(" patched")
+    }
+    sections = {"Tiers": _tiers(cells), **_probe_tables(cells)}
+    sections["Patches with no probe"] = _unprobed(next(iter(cells.values())))
     for pin, releases in fitting.items():
         sections[f"Where the {pin} patches apply"] = _table(
             ["Patch", *releases],
             (
-                [f"`{name}`", *(cells[name] for cells in releases.values())]
-                for name in releases[pin]
+                [f"`{name}`", *(its[name] for its in releases.values())]
+                for name in next(iter(releases.values()))
             ),
         )
     return "".join(f"\n## {title}\n\n{table}" for title, table in sections.items())
@@ -106,21 +156,20 @@ def render(
 
 def measure(python: str) -> str:
     pins = {pin.version: pin for pin in all_pins()}
-    stock, patched = {}, {}
-    fitting: dict[str, dict[str, dict[str, str]]] = {version: {} for version in pins}
+    findings, fitting = {}, {}
     for version in sorted({*RELEASES, *pins}, key=Version):
         note(f"probing {version}")
         own = pins.get(version)
         with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
             _unpack(fetch_release(version, own.sha256 if own else None), Path(folder))
             target = find_target(Path(folder), python)
-            stock[version] = run_probes(target, select_probes(()))
-            for pin in pins.values():
-                fitting[pin.version][version] = fits(pin, target.root)
+            findings[version] = run_probes(target, select_probes(()))
             if own and (series := read_series(own)):
                 Install(target).apply(own, series, series)
-                patched[f"{version} patched"] = run_probes(target, select_probes(()))
-    return render(stock | patched, fitting)
+                findings[f"{version} patched"] = run_probes(target, select_probes(()))
+            else:
+                fitting[version] = fits(get_pin(), target.root)
+    return render(findings, {get_pin().version: fitting} if fitting else {})
 
 
 def main() -> int:

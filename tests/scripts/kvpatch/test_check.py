@@ -107,12 +107,21 @@ def test_the_release_tables(home):
         "fix-pool": "install",
         "feature": "checkout",
     }
-    (probe,) = select_probes(["same-step-copy"])
-    findings = {r.value: [Finding(probe, r, "")] for r in Result}
-    page = render(findings, {"1.0.0": {"1.0.0": cells}})
-    assert "| `same-step-copy` | **yes** | no | unknown |\n" in page
-    assert "| `fix-pool` | install |\n" in page
-    assert "no probe: `feature`, `fix-core`, `fix-pool`." in page
+    probe = Probe("garbage", Kind.FAULT, "Reads junk.", ("fix-core",), None)
+    results = {
+        "0.8.0": Result.UNKNOWN,
+        "0.9.0": Result.PRESENT,
+        "1.0.0": Result.PRESENT,
+        "1.0.0 patched": Result.ABSENT,
+        "1.1.0": Result.ABSENT,
+    }
+    findings = {key: [Finding(probe, result, "")] for key, result in results.items()}
+    page = render(findings, {"1.0.0": {"1.1.0": cells}})
+    wrong_output, _, rest = page.partition("## Wrong output")[2].partition("##")
+    assert "`garbage`: Reads junk. | unknown | **stays** | cured | - |" in wrong_output
+    assert "| 1.0.0 | full | 3 | 1 | 0 |\n" in page
+    assert "| `fix-pool` | install |\n" in rest
+    assert "`fix-pool`: " in rest and "`fix-core`: " not in rest
 
 
 @pytest.mark.parametrize("version", ["1.0.0", "1.0.1.dev2"])
