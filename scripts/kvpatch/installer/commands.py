@@ -134,6 +134,7 @@ def _next_steps(
         steps.append(f"vLLM {pin.version} gets fixes only. The features need {full}.")
     elif any(patch.kind == "feature" and patch not in unwanted for patch in there):
         steps.append("For hits inside a block, serve with --prefix-match-unit.")
+        steps.append("`kvpatch advise --help` shows how to find the best value.")
     return steps
 
 

@@ -44,6 +44,8 @@ def test_apply_ends_with_what_to_do_next(kvpatch, site):
     run = kvpatch("apply", site)
     assert "Restart vLLM" in run.out and "--prefix-match-unit" in run.out
     assert run.advice("kvpatch check") == ["kvpatch", "check", str(site)]
+    with pytest.raises(SystemExit, match="0"):
+        kvpatch(*run.advice("kvpatch advise")[1:])
     assert "Restart" not in kvpatch("apply", site).out
 
 
