@@ -9,7 +9,7 @@ from kvpatch.files import locked
 from kvpatch.git import Git, complaint
 from kvpatch.pins import Pin
 from kvpatch.series import Patch, closure, read_series
-from kvpatch.stock import lay_down
+from kvpatch.stock import STOCK, lay_down
 from rig.checks import pytests
 from rig.checks.changes import Change, function_of
 from rig.checks.jobs import Result
@@ -27,10 +27,13 @@ def check(pin: Pin, names: Sequence[str] = ()) -> Result:
     lock = tree.with_name("lock")
     lock.mkdir(exist_ok=True)
     with locked(lock):
+        git = Git(lay_down(pin, tree, series))
+        commits = git("rev-list", "--reverse", f"{STOCK}..HEAD").split()
         _check_git_am(pin, series, tree, result)
         tests = {
-            patch.name: _check_in_series(pin, _prefix(series, patch), tree, result)
-            for patch in chosen
+            patch.name: _check_in_series(patch.name, commit, tree, result)
+            for patch, commit in zip(series, commits, strict=True)
+            if patch in chosen
         }
         for patch in chosen:
             needed = closure(series, [patch])
@@ -45,7 +48,8 @@ def _prefix(series: list[Patch], patch: Patch) -> list[Patch]:
 
 
 def _check_git_am(pin: Pin, series: list[Patch], tree: Path, result: Result) -> None:
-    git = Git(lay_down(pin, tree, series))
+    """`tree` comes with the series laid down."""
+    git = Git(tree)
     expected = git("rev-parse", "HEAD^{tree}")
     lay_down(pin, tree)
     if series:
@@ -56,12 +60,10 @@ def _check_git_am(pin: Pin, series: list[Patch], tree: Path, result: Result) -> 
         result.check(same, f"git am does not give the series ({complaint(am)})")
 
 
-def _check_in_series(
-    pin: Pin, prefix: list[Patch], tree: Path, result: Result
-) -> list[str]:
-    """Run the last patch's tests without and with its code, and return their ids."""
-    name = prefix[-1].name
-    git = Git(lay_down(pin, tree, prefix))
+def _check_in_series(name: str, commit: str, tree: Path, result: Result) -> list[str]:
+    """Run a patch's tests without and with its code, and return their ids."""
+    git = Git(tree)
+    git("reset", "--quiet", "--hard", commit)
     change = Change(git, "HEAD^", "HEAD")
     tests = change.tests()
     if not tests:

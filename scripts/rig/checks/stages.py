@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from kvpatch.pins import Pin, Tier
+from kvpatch.pins import Pin, Tier, get_pin
 from rig import kernels, trees
 from rig.checks import lint, patches, pytests, upstream
 from rig.checks.jobs import Job, Result
@@ -16,6 +16,7 @@ def shared_jobs(stages: Collection[str]) -> Iterator[Job]:
     if "lint" in stages:
         yield Job("lint", lint.check_ours, 20)
     if "scripts" in stages:
+        trees.patched(get_pin())  # The benchmark's and advise's tests run on it.
         yield Job("scripts", partial(_suite, None, "tests/scripts"), 90)
 
 
