@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from kvpatch.errors import KvpatchError
@@ -17,6 +19,26 @@ from rig.checks.pytests import FAILED, PASSED, WHOLE_RUN, Outcomes
 from rig.paths import SCRATCH
 
 
+@dataclass(frozen=True)
+class _Step:
+    """A patch, as a commit of the series."""
+
+    name: str
+    commit: str
+    parent: str
+    files: list[str]
+    tests: list[str]
+
+    def leaves_alone(self, before: "_Step") -> bool:
+        """Whether it follows that patch, and edits no helper and none of its tests."""
+        edited = {path for path in self.files if path.startswith("tests/")}
+        return (
+            self.parent == before.commit
+            and all(Path(path).name.startswith("test_") for path in edited)
+            and edited.isdisjoint(test.partition("::")[0] for test in before.tests)
+        )
+
+
 def check(pin: Pin, names: Sequence[str] = ()) -> Result:
     """Prove the named patches, or all. One tree serves, so its bytecode stays warm."""
     series = read_series(pin)
@@ -30,15 +52,16 @@ def check(pin: Pin, names: Sequence[str] = ()) -> Result:
         git = Git(lay_down(pin, tree, series))
         commits = git("rev-list", "--reverse", f"{STOCK}..HEAD").split()
         _check_git_am(pin, series, tree, result)
-        tests = {
-            patch.name: _check_in_series(patch.name, commit, tree, result)
+        steps = [
+            _step(patch.name, commit, git)
             for patch, commit in zip(series, commits, strict=True)
             if patch in chosen
-        }
-        for patch in chosen:
+        ]
+        _check_in_series(steps, tree, result)
+        for patch, step in zip(chosen, steps, strict=True):
             needed = closure(series, [patch])
-            if tests[patch.name] and needed != _prefix(series, patch):
-                _check_alone(pin, needed, tests[patch.name], tree, result)
+            if step.tests and needed != _prefix(series, patch):
+                _check_alone(pin, needed, step.tests, tree, result)
     result.notes.insert(0, f"{len(chosen)} patches")
     return result
 
@@ -60,29 +83,50 @@ def _check_git_am(pin: Pin, series: list[Patch], tree: Path, result: Result) -> 
         result.check(same, f"git am does not give the series ({complaint(am)})")
 
 
-def _check_in_series(name: str, commit: str, tree: Path, result: Result) -> list[str]:
-    """Run a patch's tests without and with its code, and return their ids."""
+def _step(name: str, commit: str, git: Git) -> _Step:
+    change = Change(git, f"{commit}^", commit)
+    parent = git("rev-parse", f"{commit}^")
+    return _Step(name, commit, parent, list(change.files()), change.tests())
+
+
+def _check_in_series(steps: Sequence[_Step], tree: Path, result: Result) -> None:
+    """Run each patch's tests without and with its code.
+
+    Importing vLLM is most of a run. The code without a patch is the code with the
+    one before it, so one run serves both where their tests don't meet.
+    """
     git = Git(tree)
-    git("reset", "--quiet", "--hard", commit)
-    change = Change(git, "HEAD^", "HEAD")
-    tests = change.tests()
-    if not tests:
-        result.failures.append(f"{name}: adds no test")
-        return []
+    for before, step in pairwise([None, *steps, None]):
+        due = before.tests if before else []
+        outcomes: Outcomes = {}
+        if step and not step.tests:
+            result.failures.append(f"{step.name}: adds no test")
+        elif step:
+            shared = due if before and step.leaves_alone(before) else []
+            ran = _check_without(step, shared, git, result)
+            outcomes = ran if shared else {}
+        if before and due:
+            where = f"{before.name}, in the series"
+            if any(_outcomes_of(test, outcomes) != {PASSED} for test in due):
+                print(f"\n##### {where}")
+                git("reset", "--quiet", "--hard", before.commit)
+                outcomes = _run(tree, due)
+            _require_passes(where, due, outcomes, result)
 
-    print(f"\n##### {name}, without its code (failures are expected)")
-    if code := [path for path in change.files() if not path.startswith("tests/")]:
+
+def _check_without(
+    step: _Step, other_tests: list[str], git: Git, result: Result
+) -> Outcomes:
+    print(f"\n##### {step.name}, without its code (failures are expected)")
+    git("reset", "--quiet", "--hard", step.commit)
+    if code := [path for path in step.files if not path.startswith("tests/")]:
         git("restore", "--source=HEAD^", "--staged", "--worktree", "--", *code)
-    without = _run(tree, tests)
-    git("reset", "--quiet", "--hard")
-    failing = [test for test in tests if FAILED in _outcomes_of(test, without)]
-    result.check(failing, f"{name}: its tests all pass without its code")
-    for test in tests:
-        print(f"{'fails' if test in failing else 'holds'} without {name}: {test}")
-
-    print(f"\n##### {name}, in the series")
-    _require_passes(f"{name}, in the series", tests, tree, result)
-    return tests
+    outcomes = _run(git.cwd, [*other_tests, *step.tests])
+    failing = [test for test in step.tests if FAILED in _outcomes_of(test, outcomes)]
+    result.check(failing, f"{step.name}: its tests all pass without its code")
+    for test in step.tests:
+        print(f"{'fails' if test in failing else 'holds'} without {step.name}: {test}")
+    return outcomes
 
 
 def _check_alone(
@@ -95,11 +139,12 @@ def _check_alone(
     except KvpatchError as error:
         result.failures.append(f"{where}: {error}")
     else:
-        _require_passes(where, tests, tree, result)
+        _require_passes(where, tests, _run(tree, tests), result)
 
 
-def _require_passes(where: str, tests: list[str], tree: Path, result: Result) -> None:
-    outcomes = _run(tree, tests)
+def _require_passes(
+    where: str, tests: list[str], outcomes: Outcomes, result: Result
+) -> None:
     for test in tests:
         its = _outcomes_of(test, outcomes)
         state = "fails" if FAILED in its else "did not run"

@@ -29,8 +29,9 @@ def pin_jobs(
         yield Job(f"lint {version}", partial(lint.check_series, pin, tree), 40)
     if "core" in stages:
         # The other files test features.
-        tests = "tests/v1/core" if full else "tests/v1/core/test_shadow.py"
-        yield Job(f"core {version}", partial(_suite, tree, tests), 120)
+        files = [""] if full else ["test_shadow.py", "test_probes.py"]
+        tests = [f"tests/v1/core/{file}" for file in files]
+        yield Job(f"core {version}", partial(_suite, tree, *tests), 120)
     if "upstream" in stages:
         stock = trees.stock(pin)
         for suite in upstream.SUITES if full else ["core"]:

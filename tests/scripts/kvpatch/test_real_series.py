@@ -11,13 +11,9 @@ from kvpatch.installer.sandbox import files_at, sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Tier, all_pins
-from kvpatch.prober.check import needless_patches, run_probes
-from kvpatch.prober.verdict import severities_near, severity_of
 from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Kind, Result
-from kvpatch.series import UPSTREAM_STATUS, Severity, all_names, closure, read_series
+from kvpatch.series import UPSTREAM_STATUS, all_names, closure, read_series
 from kvpatch.stock import STOCK, stock_repo
-from kvpatch.target import find_target
 
 PINS = all_pins()
 each_pin = pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin.version)
@@ -97,31 +93,6 @@ def test_every_patch_is_well_formed(pin):
             assert f"\nFrom: {AUTHOR_NAME} <{AUTHOR_EMAIL}>\n".encode() in patch.data
             assert any(path.startswith("vllm/") for path in paths), patch.name
             assert any(path.startswith("tests/") for path in paths), patch.name
-
-
-def test_the_probes_tell_stock_from_patched(imported, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    names = all_names(read_series(imported))
-    git, target = Git(imported.work_tree), find_target(imported.work_tree)
-    patched = run_probes(target, PROBES)
-    assert [f for f in patched if f.result is Result.UNKNOWN] == []
-    if imported.tier is Tier.FIXES:  # `scripts/test --all` sees each fail on stock.
-        severities = severities_near(imported)
-        for finding in patched:
-            worst = severity_of(finding.probe, severities) is Severity.WRONG_OUTPUT
-            if worst or names >= set(finding.probe.patches):
-                assert finding.as_patched, finding
-        return
-
-    git("checkout", "--quiet", "--detach", STOCK)
-    stock = run_probes(target, PROBES)
-    git("checkout", "--quiet", "patched")
-    assert [f for f in stock if f.result is Result.UNKNOWN] == []
-    assert names.intersection(needless_patches(stock)) == set()
-    for before, after in zip(stock, patched, strict=True):
-        is_fault = after.probe.kind is Kind.FAULT
-        if is_fault or before.as_patched or names >= set(after.probe.patches):
-            assert after.as_patched, after
 
 
 def test_every_probe_names_real_patches():
