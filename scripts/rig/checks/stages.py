@@ -17,7 +17,7 @@ def shared_jobs(stages: Collection[str]) -> Iterator[Job]:
         yield Job("lint", lint.check_ours, 20)
     if "scripts" in stages:
         trees.patched(get_pin())  # The benchmark's and advise's tests run on it.
-        yield Job("scripts", partial(_suite, None, "tests/scripts"), 90)
+        yield Job("scripts", partial(_suite, None, "tests/scripts"), 450)
 
 
 def pin_jobs(
@@ -31,18 +31,19 @@ def pin_jobs(
         # The other files test features.
         files = [""] if full else ["test_shadow.py", "test_probes.py"]
         tests = [f"tests/v1/core/{file}" for file in files]
-        yield Job(f"core {version}", partial(_suite, tree, *tests), 120)
+        yield Job(f"core {version}", partial(_suite, tree, *tests), 350)
     if "upstream" in stages:
         stock = trees.stock(pin)
         for suite in upstream.SUITES if full else ["core"]:
             run = partial(upstream.check, suite, stock, tree)
-            yield Job(f"upstream {version} {suite}", run, 60)
+            cost = 300 if suite == "connectors" else 60
+            yield Job(f"upstream {version} {suite}", run, cost)
     if "patches" in stages:
-        yield Job(f"patches {version}", partial(_prove_patches, pin, patch_names), 250)
+        yield Job(f"patches {version}", partial(_prove_patches, pin, patch_names), 400)
     if "e2e" in stages:
         if not kernels.library_path(pin).exists():
             yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
-        yield Job(f"e2e {version}", partial(_suite, tree, "tests/v1/e2e"), 150)
+        yield Job(f"e2e {version}", partial(_suite, tree, "tests/v1/e2e"), 250)
 
 
 def _prove_patches(pin: Pin, names: Sequence[str]) -> Result:
