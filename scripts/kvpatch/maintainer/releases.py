@@ -83,10 +83,13 @@ def _cell(before: Finding, after: Finding) -> str:
 
 
 def _probe_tables(cells: Mapping[str, Mapping[Probe, str]]) -> dict[str, str]:
-    severities = severities_near(get_pin())
+    near = {version: severities_near(get_pin(version)) for version in cells}
     rows: dict[str, list[list[str]]] = {title: [] for title in _TITLES.values()}
     for probe in next(iter(cells.values())):
         is_fault = probe.kind is Kind.FAULT
+        # A patch can mend something worse on the older releases that have the fault.
+        having = [version for version in cells if cells[version][probe] != "-"]
+        severities = near[max(having or cells, key=Version)]
         severity = severity_of(probe, severities) if is_fault else Severity.FEATURE
         rows[_TITLES[severity]].append(
             [f"`{probe.name}`: {probe.summary}", *(c[probe] for c in cells.values())]
