@@ -21,7 +21,7 @@ from kvpatch.installer.sandbox import read_file, sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.pins import Pin, all_pins, get_pin, patches_dir
 from kvpatch.prober.check import Finding, run_probes, select_probes
-from kvpatch.prober.verdict import severities_near, severity_of
+from kvpatch.prober.verdict import nearest_pin, severities_near, severity_of
 from kvpatch.probes.registry import Kind, Probe, Result
 from kvpatch.series import Severity, closure, read_series
 from kvpatch.target import find_target
@@ -83,7 +83,7 @@ def _cell(before: Finding, after: Finding) -> str:
 
 
 def _probe_tables(cells: Mapping[str, Mapping[Probe, str]]) -> dict[str, str]:
-    near = {version: severities_near(get_pin(version)) for version in cells}
+    near = {version: severities_near(nearest_pin(version)) for version in cells}
     rows: dict[str, list[list[str]]] = {title: [] for title in _TITLES.values()}
     for probe in next(iter(cells.values())):
         is_fault = probe.kind is Kind.FAULT
