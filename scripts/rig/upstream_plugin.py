@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 from typing import Any
+from unittest.mock import Mock
 
 import pytest
 import zmq
@@ -61,6 +62,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         item.add_marker("skip_global_cleanup")
     gc.freeze()  # Some tests collect by themselves; keep the modules out of that.
+    # The `dist_init` fixture would let them back in, at a second for each test.
+    if parallel_state := sys.modules.get("vllm.distributed.parallel_state"):
+        vars(parallel_state)["gc"] = Mock(wraps=gc, unfreeze=Mock())
 
 
 def pytest_unconfigure() -> None:
