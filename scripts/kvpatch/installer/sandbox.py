@@ -49,15 +49,21 @@ class Attempt:
 
 
 class Sandbox:
-    """A scratch repository in which a state of the target is a git tree id."""
+    """A scratch repository, and the states of the target that were tried in it.
+
+    A state is called a tree. Trees with equal files have the same id.
+    """
 
     def __init__(self, git: Git, pin: Pin, series: Sequence[Patch]) -> None:
         self.git = git
         self.pin = pin
         self.series = series
-        self._in_index: str | None = None
-        self._tried: dict[tuple[str, bytes, tuple[str, ...]], Attempt] = {}
+        self._trees: dict[str, Files] = {}
+        self._ids: dict[frozenset[tuple[str, File]], str] = {}
+        self._copies: dict[File, File] = {}
         self._touched_by = cache(self._ask_paths)
+        # An answer holds for every tree in which the patch's own files are the same.
+        self._try = cache(self._run_apply)
 
     def _ask_paths(self, patch: Patch) -> list[str]:
         paths: list[str] = []
@@ -73,6 +79,11 @@ class Sandbox:
                 )
             rows = os.fsdecode(result.stdout).split("\0")[:-1]
             paths += [row.split("\t", 2)[2] for row in rows]
+        if any({"", "..", ".git"}.intersection(path.split("/")) for path in paths):
+            raise KvpatchError(
+                Exit.BAD_SERIES,
+                f"{patch.path} names a file outside vLLM's sources: get a fresh copy",
+            )
         return paths
 
     def paths(self, *patches: Patch, code_only: bool = False) -> list[str]:
@@ -92,13 +103,15 @@ class Sandbox:
         return self.git.raw("pack-objects", "--quiet", "--stdout", stdin=ids)
 
     def store(self, files: Mapping[str, File | None]) -> str:
-        self.git("read-tree", "--empty")
-        stage(self.git, files)
-        self._in_index = self.git("write-tree")
-        return self._in_index
+        present = {path: file for path, file in files.items() if file}
+        tree = self._ids.setdefault(frozenset(present.items()), str(len(self._ids)))
+        self._trees.setdefault(tree, {**present})
+        return tree
 
     def changes(self, old: str, new: str) -> Files:
-        return changed_files(self.git, old, new)
+        before, after = self._trees[old], self._trees[new]
+        paths = sorted(before | after)
+        return {p: after.get(p) for p in paths if before.get(p) != after.get(p)}
 
     def attempt(
         self,
@@ -110,38 +123,51 @@ class Sandbox:
         three_way: bool = False,
     ) -> Attempt:
         """Apply a patch to a tree: by context, and failing that by a merge."""
-        if not self.paths(patch, code_only=code_only):
+        files = self._trees[tree]
+        own = tuple((p, files.get(p)) for p in self.paths(patch, code_only=code_only))
+        if not own:
             return Attempt(tree)
-        flags = ["-R"] * reverse + ["--include=vllm/*"] * code_only
-        attempt = self._apply(tree, patch, flags)
-        if attempt.tree is None and three_way:
+        flags = ("-R",) * reverse + ("--include=vllm/*",) * code_only
+        changed, attempt = self._try(patch, flags, own)
+        if attempt.trouble and three_way:
             if patch in self.series:  # Any other is a commit of the checkout.
                 patch = self.mergeable[patch.name]
-            return self._apply(tree, patch, [*flags, "--3way"])
-        return attempt
+            changed, attempt = self._try(patch, (*flags, "--cached", "--3way"), own)
+        if attempt.trouble:
+            return attempt
+        return replace(attempt, tree=self.store(files | changed))
 
-    def _apply(self, tree: str, patch: Patch, flags: list[str]) -> Attempt:
-        """Remember each answer, since every survey of a tree starts the same way."""
-        key = (tree, patch.data, tuple(flags))
-        if key not in self._tried:
-            self._tried[key] = self._run_apply(tree, patch, flags)
-        return self._tried[key]
+    def _run_apply(
+        self,
+        patch: Patch,
+        flags: tuple[str, ...],
+        own: tuple[tuple[str, File | None], ...],
+    ) -> tuple[Files, Attempt]:
+        """Return what becomes of the patch's own files, and the attempt less its tree.
 
-    def _run_apply(self, tree: str, patch: Patch, flags: list[str]) -> Attempt:
-        if self._in_index != tree:
-            self.git("read-tree", tree)
+        Only a merge goes through git's index, which takes five more runs of git.
+        """
+        files, merge = dict(own), "--3way" in flags
+        # Even with --cached, a merge stops at a file that lies on disk.
+        _lay_out(self.git.cwd, dict.fromkeys(files) if merge else files)
+        if merge:
+            self.git("read-tree", "--empty")
+            stage(self.git, files)
         result = self.git.attempt(
-            "apply", "--cached", "-v", "--whitespace=nowarn", *flags, stdin=patch.data
+            "apply", "-v", "--whitespace=nowarn", *flags, stdin=patch.data
         )
         report = result.stderr.decode(errors="replace")
         if result.returncode == 0:
-            self._in_index = self.git("write-tree")
+            if merge:
+                files = files_at(self.git, self.git("write-tree"), list(files))
+            else:
+                files = {path: read_file(self.git.cwd / path) for path in files}
+            files = {p: f and self._copies.setdefault(f, f) for p, f in files.items()}
             offsets = re.findall(r"\(offset -?(\d+) line", report)
-            return Attempt(self._in_index, sum(map(int, offsets)))
-        self._in_index = None if "--3way" in flags else tree
-        for path in self.paths(patch):
+            return files, Attempt(None, sum(map(int, offsets)))
+        for path in files:
             if re.search(rf"^(U|error:) {re.escape(path)}(:|$)", report, re.MULTILINE):
-                return Attempt(None, trouble=path)
+                return {}, Attempt(None, trouble=path)
         raise KvpatchError(
             Exit.ENVIRONMENT,
             f"git can't try {patch.name} in {self.git.cwd} ({complaint(result)}): "
@@ -185,6 +211,17 @@ class Sandbox:
 def sandbox(pin: Pin, series: Sequence[Patch], *borrow: Path) -> Iterator[Sandbox]:
     with scratch_repo(*borrow) as git:
         yield Sandbox(git, pin, series)
+
+
+def _lay_out(folder: Path, files: Files) -> None:
+    for name, file in files.items():
+        path = folder / name
+        path.unlink(missing_ok=True)
+        if file:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(file.data)
+            if file.executable:
+                path.chmod(0o755)
 
 
 def stage(git: Git, files: Mapping[str, File | None]) -> None:

@@ -13,10 +13,22 @@ from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Tier, all_pins
 from kvpatch.probes import PROBES
 from kvpatch.series import UPSTREAM_STATUS, all_names, closure, read_series
-from kvpatch.stock import STOCK, stock_repo
+from kvpatch.stock import BRANCH, STOCK, stock_repo
 
 PINS = all_pins()
 each_pin = pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin.version)
+
+
+def lay_down_sparsely(pin):
+    """The whole release is in the commit, and only the series' files are on disk."""
+    series = read_series(pin)
+    with sandbox(pin, series) as box:
+        patterns = [f"/{path}" for path in box.paths(*series)]
+    pin.work_tree.mkdir(parents=True)
+    git = Git(pin.work_tree)
+    git("clone", "--quiet", "--no-checkout", stock_repo(pin), ".")
+    git("sparse-checkout", "set", "--no-cone", *patterns)
+    git("checkout", "--quiet", "-B", BRANCH, STOCK)
 
 
 @pytest.fixture(scope="module", params=PINS, ids=lambda pin: pin.version)
@@ -26,6 +38,7 @@ def imported(request, tmp_path_factory):
     project = tmp_path_factory.mktemp("project")
     patches = shutil.copytree(pin.folder.parent, project / "patches")
     copy = replace(pin, folder=patches / pin.folder.name)
+    lay_down_sparsely(copy)
     import_series(copy)
     yield copy
     shutil.rmtree(project)

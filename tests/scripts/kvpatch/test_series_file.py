@@ -104,3 +104,9 @@ def test_a_truncated_patch_is_named(kvpatch, patches, site, kept):
 def test_a_bad_pin_is_named(kvpatch, patches):
     patches.with_name("pins").write_text("# pins\n1.0.0 abc\n")
     kvpatch("list").refused(Exit.BAD_SERIES, "pins:2", "sha256")
+
+
+def test_a_patch_that_names_a_file_outside_the_tree_is_refused(kvpatch, site, patches):
+    path = patches / "fix-pool.patch"
+    path.write_bytes(path.read_bytes().replace(b"/vllm/pool", b"/vllm/../../pool"))
+    kvpatch("apply", site).refused(Exit.BAD_SERIES, "outside")
