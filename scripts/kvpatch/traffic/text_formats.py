@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import zlib
 from collections.abc import Iterator
 from datetime import datetime, timezone
@@ -62,9 +63,16 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
+def _is_request(fields: Fields) -> bool:
+    return any(key in fields for key in (*ENVELOPE_KEYS, *PROMPT_KEYS))
+
+
+def _scope(body: Fields) -> tuple[str, str]:
+    return str(body.get("model")), str(body.get("cache_salt"))
+
+
 def is_batch_result(fields: Fields) -> bool:
-    is_request = any(key in fields for key in (*ENVELOPE_KEYS, *PROMPT_KEYS))
-    return "custom_id" in fields and not is_request
+    return "custom_id" in fields and not _is_request(fields)
 
 
 def batch_result(fields: Fields) -> Reply:
@@ -86,9 +94,10 @@ def request(fields: Fields, line: int, result: Reply | None) -> Iterator[Record 
         remarks.append("Requests with n above 1, replayed once")
     if body.get("previous_response_id"):
         remarks.append("Requests with previous_response_id, replayed without history")
-    scope = str(body.get("model")), str(body.get("cache_salt"))
+    if body.get("conversation") and "input" in body:
+        remarks.append("Requests in a stored conversation, replayed without history")
     for prompt in _prompts(body, remarks):
-        yield Record(line, prompt, reply, _time(fields), scope)
+        yield Record(line, prompt, reply, _time(fields), _scope(body))
     yield from remarks
 
 
@@ -208,8 +217,9 @@ def _time(fields: Fields) -> float | None:
     value = _first(fields, _TIME_KEYS)
     if value is None:
         return None
-    with contextlib.suppress(TypeError, ValueError):
-        return float(value)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
+            return number
     try:
         time = datetime.fromisoformat(str(value).strip().replace("Z", "+00:00"))
     except ValueError:
@@ -219,7 +229,9 @@ def _time(fields: Fields) -> float | None:
 
 def is_transcript(fields: Fields) -> bool:
     """Whether this is a whole conversation: ShareGPT, or messages that end answered."""
-    if any(key in fields for key in TRANSCRIPT_KEYS):
+    # In a request, `conversation` may be an id.
+    turns = [fields[key] for key in TRANSCRIPT_KEYS if key in fields]
+    if turns and (isinstance(turns[0], list) or not _is_request(fields)):
         return True
     messages = fields.get("messages")
     last = messages[-1] if isinstance(messages, list) and messages else None
@@ -245,7 +257,8 @@ def transcript(
     messages = _messages(fields, entries, remarks)
     options = _template_options(fields) if is_log else {}
     ends: list[int] = []
-    key, is_asked = 0, False
+    scope = _scope(fields) if is_log else None
+    key, is_asked = hash(scope), False
     for end, message in enumerate(messages):
         key = hash((key, message["role"], message["content"]))
         if key in answered and end < len(messages) - 1:
@@ -265,5 +278,5 @@ def transcript(
             time = number + turn * CONVERSATIONS_BETWEEN_TURNS
         reply = Reply(messages[end] if end < len(messages) else None)
         session = None if is_log else number
-        yield Record(line, Chat(messages[:end], options), reply, time, None, session)
+        yield Record(line, Chat(messages[:end], options), reply, time, scope, session)
     yield from remarks

@@ -34,14 +34,18 @@ class Tokenizer:
 
         self._source = source
         self._template = source.chat_template
+        if self._template and "{" not in self._template:
+            try:
+                self._template = Path(self._template).read_text(encoding="utf-8")
+            except (OSError, ValueError) as error:
+                problem = f"{error}: give --chat-template a UTF-8 file"
+                raise BadInput(source.chat_template, problem) from None
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(
                 source.tokenizer,
                 revision=source.revision,
                 trust_remote_code=source.trust_remote_code,
             )
-            if self._template and "{" not in self._template:
-                self._template = Path(self._template).read_text(encoding="utf-8")
             # With no tokenizer files, transformers builds one with no vocabulary.
             if len(set(self._tokenizer.encode("a b", add_special_tokens=False))) < 2:
                 raise ValueError("it has no vocabulary")

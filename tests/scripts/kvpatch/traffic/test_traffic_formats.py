@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -64,6 +65,9 @@ LOG = [
 FORMS = {
     "log": LOG,
     "flat-log": [FIRST | {"response": TURNS[1]}, SECOND | {"response": TURNS[3]}],
+    "conversation-ids": [
+        x["request"] | {"response": x["response"], "conversation": "c1"} for x in LOG
+    ],
     "bodies-as-strings": [{k: json.dumps(v) for k, v in x.items()} for x in LOG],
     "out-of-order": [
         LOG[1] | {"timestamp": "2026-01-01T10:00:00Z"},
@@ -133,8 +137,9 @@ def test_a_reply_that_was_cut_off_has_no_kv_for_its_last_character(load):
 
 
 @pytest.mark.parametrize("key", ["cache_salt", "model"])
-def test_salts_and_adapters_share_nothing(load, key):
-    found = load(*(FIRST | {key: name} for name in "aba"))
+@pytest.mark.parametrize("record", [FIRST, {"messages": said(*TURNS[:2])}])
+def test_salts_and_adapters_share_nothing(load, record, key):
+    found = load(*(record | {key: name} for name in "aba"))
     assert found.workload.limits == [0, 0, 7]
 
 
@@ -157,6 +162,11 @@ def test_text_needs_a_tokenizer_and_token_ids_need_none(load):
     assert load([1, 2, 3], [1, 2, 4], source=None).workload.limits == [0, 2]
     with pytest.raises(BadInput, match="trace.jsonl:1: .*name the model"):
         load(FIRST, source=None)
+
+
+def test_a_missing_chat_template_is_not_blamed_on_the_tokenizer(load, source):
+    with pytest.raises(BadInput, match="^nowhere.jinja: .*--chat-template"):
+        load(FIRST, source=replace(source, chat_template="nowhere.jinja"))
 
 
 IDS = st.lists(st.integers(0, 1), min_size=1, max_size=6)
@@ -242,9 +252,11 @@ def nested(depth):
         ('{"messages": [{"content": "hello"}]}', "neither `role` nor `from`"),
         ('{"prompt": [1, -2]}', "neither text nor token ids"),
         ('{"prompt": "a", "time": "01/02/2026"}', "`01/02/2026` is no number"),
+        ('{"prompt": "a", "time": NaN}', "`nan` is no number"),
+        (json.dumps({"prompt": "a", "time": 10**400}), "is no number"),
         ("PK\3\4\0\0", "not text"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_input_is_refused_with_its_line(load, monkeypatch, data, problem):
     monkeypatch.setattr(files, "MAX_RECORD_MIB", 1)
