@@ -264,13 +264,23 @@ def _parser() -> argparse.ArgumentParser:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     """For the commands that take a model, what follows `--` is `vllm serve`'s."""
-    if "--" not in argv or argv[0] not in ("advise", "check"):
-        return _parser().parse_args(argv)
-    split = argv.index("--")
-    if argv[0] == "check" and argv[split + 1 :][:1] and argv[split + 1][:1] != "-":
-        return _parser().parse_args(argv)  # A PATH.
-    args = _parser().parse_args(argv[:split])
-    args.serve_flags = argv[split + 1 :]
+    parser, serve_flags = _parser(), None
+    if argv[:1] not in (["advise"], ["check"]):
+        return parser.parse_args(argv)
+    if "--" in argv:
+        split = argv.index("--")
+        after = argv[split + 1 :]
+        is_path = argv[0] == "check" and after and not after[0].startswith("-")
+        if not is_path:
+            argv, serve_flags = argv[:split], after
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(
+            f"unrecognized arguments: {' '.join(unknown)} "
+            "(the flags of vllm serve go after --)"
+        )
+    if serve_flags is not None:
+        args.serve_flags = serve_flags
     return args
 
 

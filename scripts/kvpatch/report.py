@@ -35,6 +35,8 @@ def command_for(args: Namespace, verb: str, *options: str) -> str:
     """Return a kvpatch command that works on the same vLLM as this run."""
     words = ["kvpatch", verb, *([str(args.path)] if args.path else [])]
     words += ["--python", args.python] if args.python else []
+    if verb != "check" and getattr(args, "pin", None):
+        words += ["--pin", args.pin]
     return shlex.join([*words, *options])
 
 

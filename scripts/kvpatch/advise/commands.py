@@ -15,7 +15,7 @@ from typing import Any
 from kvpatch.advise import description, launch, overlays
 from kvpatch.advise.job import Job, Model
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.report import Report, about, title
+from kvpatch.report import Report, about, command_for, title
 from kvpatch.target import find_target
 from kvpatch.traffic import options
 
@@ -136,7 +136,10 @@ def advise(args: argparse.Namespace) -> Report:
     if not (args.model or args.layout):
         raise KvpatchError(Exit.USAGE, "give a MODEL, or a --layout")
     if args.trace and not os.path.isfile(args.trace):
-        raise KvpatchError(Exit.USAGE, f"--trace {args.trace}: there is no such file")
+        problem = "there is no such file"
+        if os.path.exists(args.trace):
+            problem = "give a file, not a folder or a pipe: a trace is read twice"
+        raise KvpatchError(Exit.USAGE, f"--trace {args.trace}: {problem}")
     described = description.load(args.layout) if args.layout else None
     with named_model(args.model, args.serve_flags, args.device) as model:
         target = find_target(args.vllm, args.python)
@@ -156,10 +159,13 @@ def advise(args: argparse.Namespace) -> Report:
         )
         found = launch.call(target.python, "study.advise", job)
     fields = about(target) | {"pin": pin.version, "model": args.model} | found
-    return Report([title(target), *lines(found, is_patched=not patched)], fields)
+    same_vllm = argparse.Namespace(path=args.vllm, python=args.python, pin=args.pin)
+    apply = command_for(same_vllm, "apply") if patched else None
+    return Report([title(target), *lines(found, apply)], fields)
 
 
-def lines(found: dict[str, Any], is_patched: bool) -> list[str]:
+def lines(found: dict[str, Any], apply: str | None) -> list[str]:
+    """`apply` is the command that would patch the target, unless that is done."""
     pool, traffic, advice = found["pool"], found["traffic"], found["advice"]
     sizes = [f"{pool['blocks']:,} blocks", f"{pool['tokens']:,} tokens"]
     if pool["block_bytes"]:
@@ -179,8 +185,8 @@ def lines(found: dict[str, Any], is_patched: bool) -> list[str]:
     ]:
         text += textwrap.wrap(remark, 88, initial_indent="- ", subsequent_indent="  ")
     text += ["", *_table(found["results"], traffic["least_prefill_tokens"]), ""]
-    if not is_patched:
-        text.append("The patched rows need `kvpatch apply`.")
+    if apply:
+        text.append(f"The patched rows need `{apply}`.")
     text += textwrap.wrap(advice["reason"], 88)
     if advice["unit"]:
         text.append("A hit's length tells clients more with a unit: see cache_salt.")

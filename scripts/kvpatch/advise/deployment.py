@@ -53,6 +53,14 @@ def one_line(error: BaseException) -> str:
     return " ".join(text.removeprefix("Value error, ").split())[:400] or repr(error)
 
 
+def _unbuildable(what: Model, error: Exception) -> KvpatchError:
+    return KvpatchError(
+        Exit.UNSUPPORTED,
+        f"vLLM can't build {what.name} here ({one_line(error)}): start a "
+        "patched server once, and give its log to `kvpatch advise --layout`",
+    )
+
+
 def tokenizer_source(what: Model, args: Namespace) -> Source | None:
     name = args.tokenizer or what.tokenizer or what.name
     if name is None:
@@ -78,20 +86,19 @@ class Deployment:
             if (args.max_model_len or 0) > 0:
                 self.layout = replace(self.layout, max_model_len=args.max_model_len)
             return
+        failures = model.inspect_classes_here()
         try:
             self.config = model.make_config(args)
         except Exception as error:
+            if failures:
+                raise _unbuildable(what, failures[0]) from None
             message = f"vLLM refuses {what.name} with these flags: {one_line(error)}"
             raise KvpatchError(Exit.USAGE, message) from None
         try:
             model.build_layers(self.config, on_gpu=what.device == "gpu")
             self.layout = self._describe(self._plan(None).cache.kv_cache_groups)
         except Exception as error:
-            raise KvpatchError(
-                Exit.UNSUPPORTED,
-                f"vLLM can't build {what.name} here ({one_line(error)}): start a "
-                "patched server once, and give its log to `kvpatch advise --layout`",
-            ) from None
+            raise _unbuildable(what, error) from None
 
     def _plan(self, unit: int | None) -> startup.Plan:
         """Plan afresh, since a layer's checkpoints and refusals depend on the unit."""
@@ -171,8 +178,10 @@ class Deployment:
         else:
             all_stages = _ENDLESS_BYTES // self._plan(None).cache.num_blocks
             block_bytes = all_stages // self.args.pipeline_parallel_size
-            blocks = (self.args.kv_cache_memory_bytes or 0) // block_bytes
-            blocks = self.args.num_gpu_blocks_override or blocks or None
+            blocks = None
+        blocks = blocks or self.args.num_gpu_blocks_override
+        if not blocks and block_bytes and self.args.kv_cache_memory_bytes:
+            blocks = max(self.args.kv_cache_memory_bytes // block_bytes, 1)
         return Shape(
             self.layout,
             block_bytes,

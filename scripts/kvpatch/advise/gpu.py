@@ -3,6 +3,7 @@
 Nothing is computed: tensors have no storage, and compiled kernels are absent.
 """
 
+import importlib.metadata
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -77,6 +78,18 @@ def install() -> None:
     )
     torch.cuda.get_device_properties = _always(properties)
     torch.cuda.current_device = torch.accelerator.current_device_index = _always(0)
+    _load_triton()
+
+
+def _load_triton() -> None:
+    """vLLM turns Triton off in a CPU build, and in a tree that is not installed."""
+    real = importlib.metadata.version
+    with mock.patch(
+        "importlib.metadata.version", lambda name: "0" if name == "vllm" else real(name)
+    ):
+        utils = vllm("triton_utils")
+    if not utils.HAS_TRITON:  # On an H100, Mamba's kernels read their configs.
+        utils.triton.Config = mock.MagicMock()
 
 
 def _always(value: Any) -> Any:

@@ -9,30 +9,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import Any
 
+from kvpatch import interpreter
 from kvpatch.advise.job import Job
 from kvpatch.errors import Exit, KvpatchError
 
-# That interpreter gets our package alone, never the folder around it, which may
-# hold another vLLM or other versions of its dependencies.
-_BOOTSTRAP = """
-import sys
-sys.path[:] = [entry for entry in sys.path if entry]
-sys.dont_write_bytecode |= sys.pycache_prefix is None
-import importlib.util
-spec = importlib.util.spec_from_file_location("kvpatch", sys.argv[1])
-sys.modules["kvpatch"] = importlib.util.module_from_spec(spec)
-from kvpatch.advise.launch import serve
-serve(*sys.argv[2:])
-"""
 _ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -43,12 +28,11 @@ def call(python: str, function: str, job: Job) -> Any:
     """`function` is `module.name`. It takes the job, and returns what JSON can hold."""
     with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
         Path(folder, "job").write_bytes(pickle.dumps(job, protocol=4))
-        package = Path(__file__).parents[1] / "__init__.py"
         device = "cpu" if job.model.device == "cpu" else "cuda"
         own = {"VLLM_CACHE_ROOT": folder, "VLLM_TARGET_DEVICE": device}
         process = subprocess.Popen(
-            [python, "-c", _BOOTSTRAP, package, function, folder],
-            env=os.environ | _ENVIRONMENT | own,
+            interpreter.command(python, f"{__name__}.serve", function, folder),
+            env=os.environ | interpreter.ENVIRONMENT | _ENVIRONMENT | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
@@ -70,6 +54,7 @@ def call(python: str, function: str, job: Job) -> Any:
 
 
 def serve(function: str, folder: str) -> None:
+    sys.dont_write_bytecode |= sys.pycache_prefix is None  # The install stays as it is.
     job = pickle.loads(Path(folder, "job").read_bytes())
     module, name = function.split(".")
     try:
@@ -80,6 +65,10 @@ def serve(function: str, folder: str) -> None:
     except ImportError as error:
         advice = "name an interpreter that has vLLM's dependencies with --python"
         answer = {"error": f"{sys.executable}: {error}: {advice}"}
+        answer["code"] = Exit.ENVIRONMENT
+    except BrokenExecutor:
+        advice = "if it ran out of memory, lower --max-requests or try fewer --units"
+        answer = {"error": f"a process that had loaded vLLM died: {advice}"}
         answer["code"] = Exit.ENVIRONMENT
     Path(folder, "answer").write_text(json.dumps(answer))
     os._exit(0)  # Without waiting for a side that is still at work.

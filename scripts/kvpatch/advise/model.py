@@ -4,7 +4,7 @@ The weights are never read or allocated.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NoReturn
 from unittest import mock
@@ -20,7 +20,8 @@ def parse_flags(model: str, flags: Sequence[str], strict: bool) -> argparse.Name
     """Unless `strict`, pass over flags that this vLLM lacks: the series adds some."""
 
     def refuse(message: str) -> NoReturn:
-        raise KvpatchError(Exit.USAGE, f"vllm serve would refuse its flags: {message}")
+        reason = " ".join(message.split())
+        raise KvpatchError(Exit.USAGE, f"vllm serve would refuse its flags: {reason}")
 
     places = (f"entrypoints.{name}" for name in ("common", "launchers", "openai"))
     module = next(
@@ -38,14 +39,40 @@ def parse_flags(model: str, flags: Sequence[str], strict: bool) -> argparse.Name
             known(*args, **kwargs)[0],
             [],
         )
-    args = parser.parse_args([model, *flags])
+    try:
+        args = parser.parse_args([model, *flags])
+    except SystemExit:
+        message = "`vllm serve --help` lists the flags that go after --"
+        raise KvpatchError(Exit.USAGE, message) from None
+    except (KvpatchError, ImportError):
+        raise
+    except Exception as error:  # From reading the file that --config names.
+        refuse(str(error))
+    if args.pipeline_parallel_size < 1:  # `make_config` hides it from vLLM.
+        refuse("give --pipeline-parallel-size 1 or more")
     args.model = model
     return args
 
 
+def inspect_classes_here() -> list[Exception]:
+    """vLLM inspects a model's class in a new interpreter, which would lack our set-up.
+
+    It only logs what goes wrong there, so the list that is returned collects that.
+    """
+    failures: list[Exception] = []
+
+    def inspect(work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    vllm("model_executor.models.registry")._run_in_subprocess = inspect
+    return failures
+
+
 def make_config(args: argparse.Namespace) -> Any:
-    # vLLM inspects a model's class in a new interpreter, which would lack our set-up.
-    vllm("model_executor.models.registry")._run_in_subprocess = lambda work: work()
     engine_args = vllm("engine.arg_utils").AsyncEngineArgs.from_cli_args(args)
     engine_args.skip_tokenizer_init = True
     engine_args.distributed_executor_backend = "mp"

@@ -1,5 +1,6 @@
 """One replay for each set of flags. These functions run in a side."""
 
+import gc
 import os
 from argparse import Namespace
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from kvpatch.traffic.calls import Workload
 from kvpatch.traffic.tokenizing import Source
 
 _MAX_PROCESSES = 8
+_PYTHONS_THRESHOLD = 700
 replies = FORK.Value("q", 0)
 """Counts the requests that all sides have replayed, for the progress bar."""
 
@@ -59,6 +61,9 @@ def smallest_pool(layout: Layout) -> int:
 def run(workload: Workload, layouts: Sequence[Layout], fill: bool) -> list[Outcome]:
     global _workload
     _workload = workload
+    # As in an engine that has started, so that the scheduler's time is comparable.
+    gc.freeze()
+    gc.set_threshold(_PYTHONS_THRESHOLD)
     processes = min(len(layouts), os.cpu_count() or 1, _MAX_PROCESSES)
     with ProcessPoolExecutor(max(processes, 1), FORK) as forks:
         return list(forks.map(_run, layouts, [fill] * len(layouts)))

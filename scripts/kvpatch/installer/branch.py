@@ -47,6 +47,7 @@ class Branch:
     """One run's view of the repository. Create it while holding the target's lock."""
 
     def __init__(self, target: Target) -> None:
+        self.target = target
         self.root = target.root
         self.git = Git(target.root, isolated=False)
         self.folder = self.git.path("kvpatch")

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import replace_file
@@ -29,7 +29,13 @@ class Checkout(Branch):
     """Works out which commits the patches give. Create it under the target's lock."""
 
     def recorded_pin(self) -> str | None:
-        """Return the pin that `apply` last used on this branch."""
+        """Return the pin that `apply` last used on this branch.
+
+        Once its commits are reverted, a version that has a series comes first.
+        """
+        if self.record.pins and not self._recorded_commits():
+            with suppress(KvpatchError):
+                return self.target.pin().version
         for commit, pin in reversed(self.record.pins.items()):
             found = self.git.attempt("merge-base", "--is-ancestor", commit, self.head)
             if found.returncode == 0:

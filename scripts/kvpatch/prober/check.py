@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvpatch import interpreter
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import all_pins
 from kvpatch.probes import PROBES
@@ -16,27 +17,8 @@ from kvpatch.series import all_names, read_series
 from kvpatch.target import Target
 
 TIMEOUT_SECONDS = 600
-
-# The target's interpreter gets our package alone, never the folder around it,
-# which may hold another vLLM or other versions of its dependencies.
-_BOOTSTRAP = """
-import sys
-sys.path[:] = [entry for entry in sys.path if entry]
-import importlib.util
-spec = importlib.util.spec_from_file_location("kvpatch", sys.argv[1])
-sys.modules["kvpatch"] = importlib.util.module_from_spec(spec)
-from kvpatch.probes.runner import main
-main(*sys.argv[2:])
-"""
-_ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "OMP_NUM_THREADS": "1",
-}
+_ENDLESS_SECONDS = 1_000_000
+_ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
 
 
 @dataclass(frozen=True)
@@ -78,16 +60,16 @@ def run_probes(
     with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
         report = Path(folder, "report")
         report.touch()
-        package = Path(__file__).parents[1] / "__init__.py"
-        command = [target.python, "-c", _BOOTSTRAP, str(package), str(target.root)]
+        names = [probe.name for probe in probes]
+        main = "kvpatch.probes.runner.main"
         try:
             result = subprocess.run(
-                [*command, str(report), *(probe.name for probe in probes)],
+                interpreter.command(target.python, main, target.root, report, *names),
                 cwd=folder,
-                env=env | _ENVIRONMENT,
+                env=env | interpreter.ENVIRONMENT | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=timeout,
+                timeout=timeout if timeout < _ENDLESS_SECONDS else None,
             )
             last = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
             why = ": ".join([f"Python exited with status {result.returncode}", *last])

@@ -2,9 +2,12 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.pins import Pin
+from kvpatch.installer.checkout import Checkout
+from kvpatch.installer.install import Install
+from kvpatch.pins import Pin, get_pin
 from kvpatch.prober import verdict
 from kvpatch.prober.check import Finding, run_probes, select_probes
 from kvpatch.probes.registry import Kind, Probe, Result
@@ -18,6 +21,15 @@ def check(args: Namespace) -> Report:
     probes = select_probes(args.only)
     note(f"running {len(probes)} probes with {target.python}")
     return check_report(args, target, run_probes(target, probes, args.timeout))
+
+
+def _series_for(target: Target) -> Pin:
+    """Prefer the series that is applied, which a cure must not swap for another."""
+    with suppress(KvpatchError, OSError):  # `apply` reports a damaged record.
+        tree = Checkout(target) if target.is_checkout else Install(target)
+        if version := tree.recorded_pin():
+            return get_pin(version)
+    return verdict.nearest_pin(target.version())
 
 
 def _cure(
@@ -75,7 +87,7 @@ def check_report(
     args: Namespace, target: Target, findings: Sequence[Finding]
 ) -> Report:
     """Lead with a verdict, then give each finding, the worst first."""
-    pin = verdict.nearest_pin(target.version())
+    pin = _series_for(target)
     severities = verdict.severities_near(pin)
     faults = verdict.faults_in(findings)
     cure, cure_lines = _cure(args, target, pin, faults)

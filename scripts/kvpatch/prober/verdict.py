@@ -38,7 +38,8 @@ def severity_of(
 def nearest_pin(version: str | None) -> Pin:
     """Return the newest pin up to this version, or else the oldest."""
     pins = sorted(all_pins(), key=lambda pin: release_number(pin.version))
-    if not (number := release_number(version or "")):
+    number = release_number(version or "")
+    if number[:2] <= [0, 1]:  # A build that saw no tag calls itself 0.1.devN.
         return pins[-1]
     return [pins[0], *(p for p in pins if release_number(p.version) <= number)][-1]
 

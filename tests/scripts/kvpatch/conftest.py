@@ -15,6 +15,20 @@ import pytest
 from tiny_vllm import PATCHES, ROOT, STOCK, VERSION, commit, git, install, sdist
 
 from kvpatch.cli import main
+from rig.paths import bytecode_dir
+
+BYTECODE = str(bytecode_dir())
+# These are slower once another test has imported vLLM into this process: the first
+# can't fork it, and for the others hypothesis parses every module that is loaded.
+FIRST = (
+    "test_advise_models.py",
+    "test_traffic_formats.py",
+    "test_traffic_yardsticks.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)
 
 
 def isolate(patch, folder):
@@ -68,6 +82,14 @@ def home(template, tmp_path, monkeypatch):
 @pytest.fixture
 def patches(home):
     return home / f"project/patches/v{VERSION}"
+
+
+@pytest.fixture
+def next_pin(patches):
+    """1.1.0 has the same series."""
+    shutil.copytree(patches, patches.with_name("v1.1.0"))
+    pins = patches.with_name("pins")
+    pins.write_text(pins.read_text() + pins.read_text().replace("1.0.0", "1.1.0"))
 
 
 @pytest.fixture
@@ -130,11 +152,12 @@ def states(kvpatch):
 @pytest.fixture
 def spawn(home):
     """Start kvpatch as a process of its own."""
+    paths = {"PYTHONPATH": str(ROOT / "scripts"), "PYTHONPYCACHEPREFIX": BYTECODE}
 
     def start(*args, env=(), **options):
         return subprocess.Popen(
             [sys.executable, "-B", "-m", "kvpatch", *args],
-            env=os.environ | {"PYTHONPATH": str(ROOT / "scripts")} | dict(env),
+            env=os.environ | paths | dict(env),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

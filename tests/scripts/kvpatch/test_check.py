@@ -149,6 +149,28 @@ def test_the_verdict_comes_first_and_its_command_cures(
     assert states(site) == ["applied", "applied", "absent"]
 
 
+@pytest.mark.parametrize(
+    "version, applied",
+    [("1.0.1.dev2", "1.1.0"), ("0.1.dev1+g1234", None)],
+    ids=["the pin that is applied", "a build with no tag"],
+)
+def test_the_cure_for_an_unknown_version_names_the_right_series(
+    kvpatch, site, next_pin, monkeypatch, version, applied
+):
+    install(site, version=version)
+    if applied:
+        kvpatch("apply", site, "--pin", applied, "--only", "fix-pool")
+    probe = Probe("garbage", Kind.FAULT, "", ("fix-core",), None)
+    found = [Finding(probe, Result.PRESENT, "")]
+    monkeypatch.setattr(commands, "run_probes", lambda *args: found)
+    assert kvpatch("check", site, "--json").json["cure"].endswith("--pin 1.1.0")
+
+
+@pytest.mark.parametrize("seconds", ["inf", "1e30"])
+def test_an_endless_timeout_is_none(kvpatch, site, seconds):
+    assert kvpatch("check", site, "--timeout", seconds).code == Exit.UNKNOWN
+
+
 @pytest.mark.parametrize("module", ["__init__", "config"])
 def test_a_missing_dependency_is_reported_once(kvpatch, site, module):
     write(site, {"vllm/__init__.py": ""} | {f"vllm/{module}.py": "import gone"})

@@ -186,6 +186,17 @@ def test_the_tag_gives_the_version_and_a_given_pin_is_remembered(kvpatch, states
     assert states(fork) == APPLIED
 
 
+def test_a_reverted_series_does_not_outlive_its_release(kvpatch, fork, next_pin):
+    kvpatch("apply", fork)
+    commit(fork, "Mine", {"mine.txt": "1\n"})
+    kvpatch("revert", fork)
+    git(fork, "tag", "v1.0.5")
+    assert kvpatch("status", fork, "--json").json["pin"] == "1.0.0"
+    commit(fork, "Next release", {"news.txt": "1\n"})
+    git(fork, "tag", "v1.1.0")
+    assert kvpatch("apply", fork, "--json").json["pin"] == "1.1.0"
+
+
 def test_a_linked_worktree_with_crlf_under_a_hooks_variables(
     kvpatch, fork, home, monkeypatch
 ):

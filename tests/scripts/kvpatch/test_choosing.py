@@ -1,7 +1,7 @@
 """--fixes, --skip and `revert --only`, on an install and on a checkout."""
 
 import pytest
-from tiny_vllm import PATCHED, STOCK, code, commit, git, holds, install, snapshot
+from tiny_vllm import NAMES, PATCHED, STOCK, code, commit, git, holds, install, snapshot
 
 from kvpatch.errors import Exit
 
@@ -104,3 +104,11 @@ def test_a_split_off_patch_that_was_reverted_stays_off(kvpatch, states, site, pa
     kvpatch("revert", site, "--only", "fix-pool")
     kvpatch("apply", site, "--only", "feature")
     assert states(site) == ["applied", "absent", "applied"]
+
+
+def test_the_way_to_take_features_off_keeps_a_given_pin(kvpatch, fork, patches):
+    git(fork, "am", *(patches / f"{name}.patch" for name in NAMES))
+    git(fork, "tag", "v1.1.0")
+    run = kvpatch("apply", fork, "--fixes", "--pin", "1.0.0")
+    assert kvpatch(*run.advice("kvpatch revert")[1:]).code == Exit.OK
+    assert not (fork / "vllm/fine").exists()

@@ -1,40 +1,26 @@
 """Full-size models' caches, from vLLM's own code, and the command as users run it."""
 
+import gc
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import full_size_models
 import pytest
 
-from kvpatch.advise import description, reach
+from kvpatch.advise import description, model, reach, side, trials
+from kvpatch.advise.job import Model
+from kvpatch.errors import Exit, KvpatchError
 from kvpatch.probes import PROBES
-from rig import trees
+from kvpatch.sim.capabilities import vllm
+from rig import overlay, trees
 from rig.paths import SCRIPTS, bytecode_dir
 
-# One import of vLLM serves every model, each in a fork.
-SHAPES = """
-import json, os, sys
-from concurrent.futures import ProcessPoolExecutor
-from kvpatch.advise import description, model, side, trials
-from kvpatch.advise.job import Model
-
-def shape(folder, flags):
-    trials.read_flags(Model(folder, flags), strict=True)
-    found = trials.build(Model(folder, flags))
-    return description.groups_text(found.layout.groups), found.block_bytes
-
-with open(os.dup(1), "w") as out:
-    side.import_vllm(sys.argv[1], {}, "gpu")
-    model.parse_flags("none", [], strict=True)
-    try:
-        for folder, *flags in json.loads(sys.argv[2]):
-            with ProcessPoolExecutor(1, side.FORK) as fork:
-                print(json.dumps(fork.submit(shape, folder, flags).result()), file=out)
-    except Exception as error:
-        print(json.dumps(repr(error)), file=out)
-"""
 MTP = '{"method": "mtp", "num_speculative_tokens": 3}'
 # A page is the group's layers x block size x KV heads x head size x K and V x bytes.
 EXPECTED = {
@@ -62,37 +48,116 @@ EXPECTED = {
 }
 
 
-@pytest.fixture
-def python(monkeypatch, tmp_path):
-    for name, value in {
-        "PYTHONPATH": SCRIPTS,
-        "PYTHONPYCACHEPREFIX": bytecode_dir(),
-        "HF_HUB_OFFLINE": 1,
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_CACHE_ROOT": tmp_path,
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": 1,
-    }.items():
-        monkeypatch.setenv(name, str(value))
-
-    def run(*arguments):
-        command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    return run
+ENVIRONMENT = {
+    "PYTHONPATH": str(SCRIPTS),
+    "PYTHONPYCACHEPREFIX": str(bytecode_dir()),
+    "PYTHONDONTWRITEBYTECODE": "",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+}
 
 
-def test_full_size_models_have_their_groups_and_page_bytes(python, tree, tmp_path):
-    models = [
-        (str(full_size_models.write(name, tmp_path)), *flags)
-        for name, *flags in EXPECTED
-    ]
-    done = python("-c", SHAPES, tree, json.dumps(models))
-    found = [json.loads(line) for line in done.stdout.splitlines()]
-    assert found == [list(shape) for shape in EXPECTED.values()]
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    env = os.environ | ENVIRONMENT
+    return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
-def test_a_stock_tree_is_advised_and_left_as_it_was(python, tree, tmp_path):
+def become_a_side(root, cache):
+    gc.disable()
+    os.environ.update(ENVIRONMENT, VLLM_CACHE_ROOT=cache)
+    # A user has none of the rig's edits to vLLM.
+    sys.meta_path[:] = [f for f in sys.meta_path if f.__module__ != overlay.__name__]
+    # The hardest case: a CPU build, for which vLLM turns Triton off.
+    info = Path(cache, "vllm-0.dist-info")
+    info.mkdir()
+    (info / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
+    sys.path.insert(0, cache)
+    side.import_vllm(root, {}, "gpu")
+    model.parse_flags("none", [], strict=True)
+    # What every fork would import again.
+    for shared in ("v1.executor.ray_utils", "v1.worker.gpu.attn_utils"):
+        vllm(shared)
+    vllm("model_executor.layers.quantization").get_quantization_config("fp8")
+
+
+def in_a_fork(function, *args):
+    with ProcessPoolExecutor(1, side.FORK) as fork:
+        return fork.submit(function, *args).result()
+
+
+@pytest.fixture(scope="module")
+def on_a_side(tree, tmp_path_factory):
+    """Runs each function in a fork of one process, which has imported vLLM."""
+    start = multiprocessing.get_context("spawn" if "vllm" in sys.modules else "fork")
+    with ProcessPoolExecutor(1, start) as pool:
+        cache = tmp_path_factory.mktemp("cache")
+        pool.submit(become_a_side, str(tree), str(cache)).result()
+        yield lambda *call: pool.submit(in_a_fork, *call).result()
+
+
+def shape(what):
+    trials.read_flags(what, strict=True)
+    return trials.build(what)
+
+
+@pytest.mark.parametrize("case", EXPECTED, ids=lambda case: " ".join(case[:2]))
+def test_full_size_models_have_their_groups_and_page_bytes(on_a_side, tmp_path, case):
+    name, *flags = case
+    found = on_a_side(shape, Model(str(full_size_models.write(name, tmp_path)), flags))
+    groups = description.groups_text(found.layout.groups)
+    assert (groups, found.block_bytes) == EXPECTED[case]
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--config nowhere.yaml", "nowhere.yaml"),
+        ("--help", "vllm serve --help"),
+        ("-pp 0", "1 or more"),
+        ('--kv-transfer-config {"a":1}', "Unexpected keyword"),
+    ],
+)
+def test_bad_serve_flags_are_refused_in_one_line(on_a_side, flags, problem):
+    with pytest.raises(KvpatchError, match=problem) as refusal:
+        on_a_side(trials.read_flags, Model("none", flags.split()), True)
+    assert refusal.value.code is Exit.USAGE and "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "blocks"),
+    [
+        ("", "--num-gpu-blocks-override 999", 999),
+        ("block_bytes=1024", "--kv-cache-memory-bytes 1M", 1024),
+        ("blocks=7", "--num-gpu-blocks-override 999", 7),
+    ],
+)
+def test_serve_flags_size_a_pool_that_a_layout_leaves_open(
+    on_a_side, settings, flags, blocks
+):
+    layout = description.load(f"full block=16; {settings}")
+    what = Model(None, flags.split(), description=layout)
+    assert on_a_side(shape, what).blocks == blocks
+
+
+def shape_without(module, what):
+    os.environ["VLLM_CACHE_ROOT"] = what.name  # Where no class was inspected yet.
+    sys.modules[module] = None
+    return shape(what)
+
+
+def test_model_code_that_does_not_import_gives_the_cause_and_a_way_on(
+    on_a_side, tmp_path
+):
+    what = Model(str(full_size_models.write("lfm2-1.2b", tmp_path)), [])
+    with pytest.raises(KvpatchError, match="models.lfm2.*--layout") as refusal:
+        on_a_side(shape_without, "vllm.model_executor.models.lfm2", what)
+    assert refusal.value.code is Exit.UNSUPPORTED
+
+
+def test_a_stock_tree_is_advised_and_left_as_it_was(tree, tmp_path):
     stock = trees.stock(trees.pin_of(tree))
     before = {path: path.stat().st_mtime_ns for path in (stock / "vllm").rglob("*")}
     trace = tmp_path / "ids.json"
@@ -106,12 +171,12 @@ def test_a_stock_tree_is_advised_and_left_as_it_was(python, tree, tmp_path):
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert any(line.startswith("stock 2,464 1.000 231 ") for line in lines)
     assert any(line.startswith("patched, unit 16 2,016 0.818 7 ") for line in lines)
-    assert "The patched rows need `kvpatch apply`." in lines
+    assert f"The patched rows need `kvpatch apply {stock}`." in lines
     assert lines[-1] == "Use: --prefix-match-unit 32"
     assert before == {p: p.stat().st_mtime_ns for p in (stock / "vllm").rglob("*")}
 
 
-def test_check_sets_aside_what_a_deployment_cannot_reach(python, tree, tmp_path):
+def test_check_sets_aside_what_a_deployment_cannot_reach(tree, tmp_path):
     done = python(
         *("-m", "kvpatch", "check", full_size_models.write("lfm2-1.2b", tmp_path)),
         *("--vllm", trees.stock(trees.pin_of(tree)), "--json"),

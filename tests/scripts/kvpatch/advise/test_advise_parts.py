@@ -1,11 +1,13 @@
 """Layout lines, pool sizes and the choice of flags, none of which needs vLLM."""
 
 import json
+import os
+import sys
 
 import pytest
 
 from kvpatch import cli
-from kvpatch.advise import choice, description, pool
+from kvpatch.advise import choice, description, launch, pool
 from kvpatch.advise.choice import Row, Variant
 from kvpatch.advise.deployment import Shape
 from kvpatch.advise.job import Job, Model
@@ -165,8 +167,25 @@ def test_a_setting_that_wins_on_stock_is_tried_on_the_series():
         ([], "give a MODEL"),
         (["./nowhere"], "no such folder or config"),
         (["model", "--trace", "nowhere"], "no such file"),
+        (["model", "--trace", os.devnull], "is read twice"),
     ],
 )
 def test_a_missing_input_is_refused_before_vllm_is_loaded(arguments, problem, capsys):
     assert cli.main(["advise", *arguments]) == 2
     assert problem in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["advise", "check"])
+def test_a_serve_flag_before_the_dashes_is_pointed_past_them(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([command, "model", "--tokenizer", "other"])
+    assert "go after --" in capsys.readouterr().err
+
+
+def test_a_side_that_dies_is_one_line(tmp_path, capfd):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").write_text("import os; os.kill(os.getpid(), 9)")
+    job = Job(str(tmp_path), Model("model", [], "cpu"))
+    with pytest.raises(KvpatchError, match="out of memory"):
+        launch.call(sys.executable, "survey.survey", job)
+    assert capfd.readouterr().err == ""
