@@ -17,7 +17,7 @@ def shared_jobs(stages: Collection[str]) -> Iterator[Job]:
         yield Job("lint", lint.check_ours, 20)
     if "scripts" in stages:
         trees.patched(get_pin())  # The benchmark's and advise's tests run on it.
-        yield Job("scripts", partial(_suite, None, "tests/scripts"), 450)
+        yield Job("scripts", partial(_suite, None, "tests/scripts"), 330)
 
 
 def pin_jobs(

@@ -15,7 +15,7 @@ DEFAULT_RETENTION = traits.default_retention
 
 def flush_spare_pages(engine):
     """What a tight pool does between two turns: only the LRU tier survives."""
-    spare = {b.block_id for b in engine.pool.blocks if getattr(b, "is_spare", False)}
+    spare = {b.block_id for b in engine.pool.blocks if getattr(b, "claim", 0) < 0}
     engine.pool.evict_blocks(spare)
 
 
@@ -60,8 +60,10 @@ def test_mamba_chat_resumes_at_the_replys_last_page_or_the_prompts_end(drafter):
 @pytest.mark.parametrize("groups", [GEMMA4, GEMMA3, hybrid(128), hybrid(128, "dflash")])
 def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix(groups, replaced):
     """vLLM issue 57610, with no unit and in a tight pool."""
-    layout = Layout(groups)
+    layout = Layout(groups, num_blocks=1000, max_model_len=8192)
     engine = ShadowEngine(layout)
+    engine.fill_pool()
+    engine.serve(text(8000, seed=2))  # The LRU has now begun to evict.
     engine.serve(text(4100))
     flush_spare_pages(engine)
     shared = 4100 - replaced
