@@ -42,9 +42,11 @@ def backport_patches(
     release with no series yet gets one, for fixes only.
     """
     names = [name_of(name) for name in names]
-    for name in names:
-        _find(name, [source] if source else all_pins())
+    patches = [_find(name, [source] if source else all_pins())[1][-1] for name in names]
     if version.removeprefix("v") not in [pin.version for pin in all_pins()]:
+        remedy = f"carry the whole series with `kvpatch rebase {version}`"
+        for patch in patches:
+            _refuse_feature(patch, version, remedy)
         start_pin(replace(get_pin(), tier=Tier.FIXES), version)
     pin = get_pin(version)
     git = Git(import_series(pin))
@@ -83,14 +85,20 @@ def _find(name: str, sources: Sequence[Pin]) -> tuple[Pin, list[Patch]]:
     )
 
 
-def _pick(git: Git, pin: Pin, source: Pin, prefix: Sequence[Patch]) -> Step:
-    *earlier, patch = prefix
-    if pin.tier is Tier.FIXES and patch.severity is Severity.FEATURE:
+def _refuse_feature(patch: Patch, version: str, remedy: str) -> None:
+    if patch.severity is Severity.FEATURE:
         raise KvpatchError(
             Exit.USAGE,
-            f"{patch.name} is a feature, and {pin.version} takes fixes only: leave "
-            f"it out, or change the tier in {patches_dir() / 'pins'} to `full`",
+            f"{patch.name} is a feature, and {version} takes fixes only: leave "
+            f"it out, or {remedy}",
         )
+
+
+def _pick(git: Git, pin: Pin, source: Pin, prefix: Sequence[Patch]) -> Step:
+    *earlier, patch = prefix
+    if pin.tier is Tier.FIXES:
+        remedy = f"change the tier in {patches_dir() / 'pins'} to `full`"
+        _refuse_feature(patch, pin.version, remedy)
     note(f"taking {patch.name} from {source.version} to {pin.version}")
     patch = _requiring_only(patch, committed_names(git))
     commit = commit_series(git, [*earlier, patch], fetch_stock(git, source))

@@ -187,3 +187,11 @@ def test_a_wrong_name_starts_no_series(kvpatch, home):
     before = snapshot(home / "project")
     kvpatch("backport", "fix", "--to", "0.9.0").refused(Exit.USAGE, "kvpatch list")
     assert snapshot(home / "project") == before
+
+
+def test_a_feature_starts_no_series(kvpatch, home):
+    release(home, "0.9.0", OLDER)
+    before = snapshot(home / "project")
+    run = kvpatch("backport", "fix-pool", "feature", "--to", "0.9.0")
+    assert snapshot(home / "project") == before
+    run.refused(Exit.USAGE, "fixes only", "kvpatch rebase 0.9.0")
