@@ -14,6 +14,8 @@ WORTHWHILE = 0.01
 """A flag must save this share of all prefill, or..."""
 NOTICEABLE = 64
 """...this many tokens of the median warm request, at no cost in total prefill."""
+RETENTION_VARIABLE = "VLLM_PREFIX_CACHE_RETENTION_INTERVAL"
+"""Sets the interval in a release that has no flag for it. Unset is dense."""
 
 
 @dataclass(frozen=True)

@@ -192,6 +192,8 @@ def lines(found: dict[str, Any], apply: str | None) -> list[str]:
         text.append("A hit's length tells clients more with a unit: see cache_salt.")
     else:
         text.append("--prefix-match-unit: leave it unset.")
+    if advice["unset"]:
+        text.append(f"Unset: {' '.join(advice['unset'])}")
     if advice["flags"]:
         text.append(f"Use: {' '.join(advice['flags'])}")
     return text

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvpatch.advise import gpu, model
+from kvpatch.advise.choice import RETENTION_VARIABLE
 from kvpatch.advise.job import Model
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim import Group, Layout, Simulator, min_blocks, startup, traits
@@ -44,6 +45,8 @@ class Shape:
     """The pool, where the flags or the description fix it."""
     has_resume_policy: bool
     notes: list[str]
+    has_retention_flag: bool = True
+    """Else the interval is an environment variable."""
 
 
 def one_line(error: BaseException) -> str:
@@ -74,6 +77,16 @@ def tokenizer_source(what: Model, args: Namespace) -> Source | None:
     )
 
 
+def _take_retention_variable() -> int | None:
+    """Left in the environment, it would also reach the replays that are dense."""
+    text = os.environ.pop(RETENTION_VARIABLE, None)
+    try:
+        return int(text) if text else None
+    except ValueError:
+        message = f"{RETENTION_VARIABLE} is {text!r}: give a whole number, or unset it"
+        raise KvpatchError(Exit.USAGE, message) from None
+
+
 class Deployment:
     def __init__(self, what: Model, args: Namespace) -> None:
         self.args = args
@@ -81,8 +94,9 @@ class Deployment:
         self._what = what
         if what.description:
             self.layout = what.description.layout
+            default = 0 if traits.retention_setting else _take_retention_variable()
             if "retention" not in what.description.given:
-                self.layout = replace(self.layout, retention=traits.default_retention)
+                self.layout = replace(self.layout, retention=default)
             if (args.max_model_len or 0) > 0:
                 self.layout = replace(self.layout, max_model_len=args.max_model_len)
             return
@@ -120,8 +134,7 @@ class Deployment:
         if traits.retention_setting:
             retention = cache.prefix_cache_retention_interval
         else:
-            variable = os.environ.pop("VLLM_PREFIX_CACHE_RETENTION_INTERVAL", None)
-            retention = int(variable) if variable else None
+            retention = _take_retention_variable()
         if traits.lookahead_hashes:
             lookahead = config.num_hash_lookahead_tokens
         else:
@@ -190,6 +203,7 @@ class Deployment:
             blocks,
             traits.resume_policy,
             self._assumptions() if self.config else [],
+            traits.retention_setting,
         )
 
     def _assumptions(self) -> list[str]:

@@ -215,7 +215,7 @@ class _Study:
                 "least_prefill_tokens": workload.least_prefill,
             },
             "results": [
-                _named(row.variant)
+                self._named(row.variant)
                 | {
                     "prefill_tokens": row.prefill_tokens,
                     "median_recomputed_tokens": row.median_excess,
@@ -225,18 +225,20 @@ class _Study:
                 for row in rows
             ],
             "refused": [
-                _named(v) | {"reason": why} for v, why in self.refusals.items()
+                self._named(v) | {"reason": why} for v, why in self.refusals.items()
             ],
-            "advice": _named(chosen)
+            "advice": self._named(chosen)
             | {"reason": choice.reason(self.rows, self.refusals, shape.layout)},
             "notes": self.notes,
         }
 
-
-def _named(variant: Variant) -> dict[str, Any]:
-    return {
-        "name": variant.name,
-        "patched": variant.patched,
-        "unit": variant.unit,
-        "flags": variant.flags,
-    }
+    def _named(self, variant: Variant) -> dict[str, Any]:
+        shape = self.shapes.get(variant.patched, self.shape)
+        by_variable = variant.dense and not shape.has_retention_flag
+        return {
+            "name": variant.name,
+            "patched": variant.patched,
+            "unit": variant.unit,
+            "flags": (replace(variant, dense=False) if by_variable else variant).flags,
+            "unset": [choice.RETENTION_VARIABLE] * by_variable,
+        }

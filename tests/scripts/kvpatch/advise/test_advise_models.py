@@ -14,10 +14,11 @@ import full_size_models
 import pytest
 
 from kvpatch.advise import description, model, reach, side, trials
+from kvpatch.advise.deployment import Deployment
 from kvpatch.advise.job import Model
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.probes import PROBES
-from kvpatch.sim.capabilities import vllm
+from kvpatch.sim.capabilities import traits, vllm
 from rig import overlay, trees
 from rig.paths import SCRIPTS, bytecode_dir
 
@@ -174,6 +175,22 @@ def test_a_stock_tree_is_advised_and_left_as_it_was(tree, tmp_path):
     assert f"The patched rows need `kvpatch apply {stock}`." in lines
     assert lines[-1] == "Use: --prefix-match-unit 32"
     assert before == {p: p.stat().st_mtime_ns for p in (stock / "vllm").rglob("*")}
+
+
+def retention_without_the_flag(text):
+    traits.retention_setting = False
+    os.environ["VLLM_PREFIX_CACHE_RETENTION_INTERVAL"] = "64"
+    what = Model(None, [], description=description.load(text))
+    layout = Deployment(what, SimpleNamespace(max_model_len=None)).layout
+    return layout.retention, os.environ.get("VLLM_PREFIX_CACHE_RETENTION_INTERVAL")
+
+
+@pytest.mark.parametrize(("given", "retention"), [("", 64), ("retention=dense", None)])
+def test_the_retention_variable_fills_in_a_layout_and_reaches_no_replay(
+    on_a_side, given, retention
+):
+    text = f"swa block=16 window=32; {given}"
+    assert on_a_side(retention_without_the_flag, text) == (retention, None)
 
 
 def test_check_sets_aside_what_a_deployment_cannot_reach(tree, tmp_path):

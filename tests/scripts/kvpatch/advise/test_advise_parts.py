@@ -3,16 +3,18 @@
 import json
 import os
 import sys
+from concurrent.futures import Future
 
 import pytest
 
 from kvpatch import cli
-from kvpatch.advise import choice, description, launch, pool
+from kvpatch.advise import choice, commands, description, launch, pool, study, trials
 from kvpatch.advise.choice import Row, Variant
 from kvpatch.advise.deployment import Shape
 from kvpatch.advise.job import Job, Model
 from kvpatch.errors import KvpatchError
 from kvpatch.sim import Group, Layout
+from kvpatch.traffic import synthetic
 
 LINE = (
     "KV cache layout: full block=832 count=1; mamba block=832 count=3; "
@@ -159,6 +161,36 @@ def test_a_setting_that_wins_on_stock_is_tried_on_the_series():
         Variant(False, 16),
         Variant(True, 16, dense=True),
     ]
+
+
+class OnlyDenseHits:
+    """A side on which only dense retention gives hits."""
+
+    def submit(self, function, *args):
+        answer = 100
+        if function is trials.run:
+            workload, layouts, _ = args
+            hits = {None: list(workload.limits), 0: [0] * len(workload.calls)}
+            answer = [trials.Outcome(hits[layout.retention]) for layout in layouts]
+        future = Future()
+        future.set_result(answer)
+        return future
+
+
+@pytest.mark.parametrize(
+    ("has_flag", "advice"),
+    [
+        (True, "Use: --prefix-cache-retention-interval None"),
+        (False, "Unset: VLLM_PREFIX_CACHE_RETENTION_INTERVAL"),
+    ],
+)
+def test_dense_retention_is_advised_as_the_release_takes_it(has_flag, advice):
+    shape = Shape(Layout(GROUPS), 1 << 20, 12.5, 100, 1000, False, [], has_flag)
+    sides, shapes = ({False: x, True: x} for x in (OnlyDenseHits(), shape))
+    job = Job("", Model("", []))
+    found = study._Study(job, sides, shapes, synthetic.mixed(), 1).run()
+    assert commands.lines(found, None)[-1] == advice
+    assert ("--prefix-cache-retention-interval" in json.dumps(found)) == has_flag
 
 
 @pytest.mark.parametrize(
