@@ -13,6 +13,7 @@ gc.set_threshold(200_000)
 package, module, function, *arguments = sys.argv[1:]
 spec = importlib.util.spec_from_file_location("kvpatch", package)
 sys.modules["kvpatch"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["kvpatch"])
 getattr(importlib.import_module(module), function)(*arguments)
 gc.freeze()
 """

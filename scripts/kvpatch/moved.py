@@ -1,4 +1,4 @@
-"""Keep the import names of 0.1.0, whose modules all lay at the top of the package."""
+"""Keep the import names of 0.1.0, for the modules that moved or were replaced."""
 
 import sys
 from importlib import import_module
@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
 _FOLDERS = {
-    "installer": "checkout install outcome record sandbox survey swap",
+    "installer": "checkout install outcome record survey swap",
     "maintainer": "rebase releases work",
     "prober": "check",
 }
@@ -15,6 +15,11 @@ NEW_NAMES = {
     f"kvpatch.{module}": f"kvpatch.{folder}.{module}"
     for folder, modules in _FOLDERS.items()
     for module in modules.split()
+} | {
+    "kvpatch.probes.config": "kvpatch.compat.config",
+    "kvpatch.probes.engine": "kvpatch.compat.engine",
+    "kvpatch.probes.layers": "kvpatch.compat.layers",
+    "kvpatch.sandbox": "kvpatch.compat.sandbox",
 }
 
 

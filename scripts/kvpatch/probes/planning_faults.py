@@ -8,10 +8,11 @@ from typing import Any
 from unittest import mock
 
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.probes.specs import attention, fp8, full, plan, sliding
 from kvpatch.sim import Layout, Simulator
 from kvpatch.sim.capabilities import interface, planner, vllm
 from kvpatch.sim.config import make_config
-from kvpatch.sim.layers import compression_field, layer, spec_of, specs_in
+from kvpatch.sim.layers import spec_of, specs_in
 from kvpatch.sim.startup import scheduler_cache
 
 _DEEPSEEK: dict[str, Any] = {
@@ -21,39 +22,6 @@ _DEEPSEEK: dict[str, Any] = {
     "model_version": "deepseek_v4",
     "dtype": "uint8",
 }
-
-
-def _attention(kind: str, page: int, window: int, fields: dict[str, Any]) -> Any:
-    import torch
-
-    fields = {"num_kv_heads": 1, "head_size": 64, "dtype": "bfloat16", **fields}
-    fields["dtype"] = getattr(torch, fields["dtype"])
-    if "tokens_per_state" in fields:
-        fields[compression_field()] = fields.pop("tokens_per_state")
-    return layer(kind, window, block_size=page, **fields)
-
-
-def full(page: int, *, mla: bool = False, **fields: Any) -> Any:
-    return _attention("mla" if mla else "full", page, 0, fields)
-
-
-def sliding(page: int, window: int, *, mla: bool = False, **fields: Any) -> Any:
-    return _attention("swa_mla" if mla else "swa", page, window, fields)
-
-
-def fp8() -> dict[str, Any]:
-    """Return the fields of a quantized layer."""
-    return {"dtype": "uint8", "kv_quant_mode": interface().KVQuantMode.FP8_PER_TENSOR}
-
-
-def plan(
-    layers: dict[str, Any], *, hybrid: bool = True, layout: str = "LBNHC"
-) -> list[Any]:
-    """Return the groups that start-up would make of `layers`."""
-    config = make_config(Layout((), max_model_len=1 << 15))
-    config.scheduler_config.disable_hybrid_kv_cache_manager = not hybrid
-    config.cache_config.kv_cache_layout = layout
-    return planner().get_kv_cache_groups(config, dict(layers))
 
 
 def _changed_fields(one: Any) -> Seen:
@@ -185,7 +153,7 @@ def invalid_page_accepted() -> Seen:
 
 def _serve_chunked_local(page: int, dcp: int = 1) -> None:
     """Start a model with full attention and chunks of 256, and serve a prompt."""
-    layers = {"full": full(page), "local": _attention("chunked", page, 256, {})}
+    layers = {"full": full(page), "local": attention("chunked", page, 256)}
     layout = Layout((), dcp=dcp, retention=None, max_model_len=1024)
     config = make_config(layout)
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
@@ -204,7 +172,7 @@ def chunk_not_multiple_of_block() -> Seen:
     layers = vllm("model_executor.layers.attention.chunked_local_attention")
     backend = vllm("v1.attention.backends.cpu_attn").CPUAttentionBackend
     builder = layers.create_chunked_local_attention_backend(backend, 256)
-    spec = spec_of(_attention("chunked", 96, 256, {}))
+    spec = spec_of(attention("chunked", 96, 256))
     with (
         mock.patch.object(backend.get_builder_cls(), "__init__", lambda *_, **__: None),
         crash(refusal=ValueError) as crashed,

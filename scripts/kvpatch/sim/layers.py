@@ -101,16 +101,17 @@ def _layer_of(group: Group, layout: Layout) -> Any:
     return layer(group.kind, group.window, policy=policy, **fields)
 
 
+def group_of(name: str, layer: Any, marked: bool = False) -> Any:
+    """Return a group of one layer. Older releases may mark it as a drafter's."""
+    if traits.layer_configs:
+        return interface().KVCacheGroup.from_layers({name: layer})
+    return interface().KVCacheGroupSpec([name], layer, is_eagle_group=marked)
+
+
 def groups_of(layout: Layout) -> list[Any]:
     """Return a group of one layer for each of the layout's."""
-    groups = []
-    for index, group in enumerate(layout.groups):
-        name, one = f"layer{index}", _layer_of(group, layout)
-        if traits.layer_configs:
-            groups.append(interface().KVCacheGroup.from_layers({name: one}))
-        else:
-            marked = group.draft and layout.marks_draft_groups
-            groups.append(
-                interface().KVCacheGroupSpec([name], one, is_eagle_group=marked)
-            )
-    return groups
+    marks = layout.marks_draft_groups
+    return [
+        group_of(f"layer{index}", _layer_of(group, layout), group.draft and marks)
+        for index, group in enumerate(layout.groups)
+    ]

@@ -11,7 +11,7 @@ from kvpatch.sim.capabilities import as_built, cache_utils, traits, vllm
 from kvpatch.sim.config import make_config
 from kvpatch.sim.layers import groups_of
 from kvpatch.sim.layout import Layout
-from kvpatch.sim.startup import make_scheduler, plan_pool
+from kvpatch.sim.startup import Plan, make_scheduler, plan_pool
 
 REPLY_TOKEN = 7
 _PATIENCE = 250
@@ -133,7 +133,7 @@ class Simulator:
                 kv_role="kv_both",
                 kv_connector_extra_config=connector_settings or {},
             )
-        plan = plan_pool(config, groups or groups_of(layout), layout.num_blocks)
+        plan = self._plan(groups or groups_of(layout))
         self.cache = plan.cache
         self.scheduler = make_scheduler(plan, layout.encoder_budget)
         self.manager = self.scheduler.kv_cache_manager
@@ -145,6 +145,9 @@ class Simulator:
         self._names = map(str, itertools.count())
         self._in_flight: deque[tuple[Any, Any]] = deque()
         self.worker: Any = worker(self)
+
+    def _plan(self, groups: Sequence[Any]) -> Plan:
+        return plan_pool(self.config, groups, self.layout.num_blocks)
 
     def request(
         self,
