@@ -13,7 +13,8 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # The matrix comes from patches/pins: the default run, and each fixes-only release.
+  # The matrix comes from patches/pins: the default run, the slow tests, and
+  # each fixes-only release.
   plan:
     runs-on: ubuntu-24.04
     outputs:
@@ -23,7 +24,7 @@ jobs:
       - id: pins
         run: |
           options=$(awk '/^[0-9]/ && $3 == "fixes" { printf ", \"--pin %s\"", $1 }' patches/pins)
-          echo "options=[\"\"$options]" >> "$GITHUB_OUTPUT"
+          echo "options=[\"\", \"--slow\"$options]" >> "$GITHUB_OUTPUT"
 
   test:
     needs: plan

@@ -11,7 +11,7 @@ from kvpatch.pins import Pin, Tier, all_pins, get_pin
 from kvpatch.series import read_series
 from rig import bootstrap, environment, preload, trees
 from rig.checks import pytests, stages
-from rig.checks.jobs import Finished, run_all
+from rig.checks.jobs import Finished, Job, run_all
 from rig.paths import SCRATCH
 
 STAGES = {
@@ -39,7 +39,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--pin", action="append", help="test this release, such as 0.28.0; repeatable")
-    add("--all", action="store_true", help="test the fixes-only releases in full too")
+    extent = parser.add_mutually_exclusive_group().add_argument
+    extent(
+        "--all",
+        action="store_true",
+        help="add the tests marked slow, and test the fixes-only releases in full",
+    )
+    extent("--slow", action="store_true", help="run only the tests marked slow")
     add("--stage", action="append", choices=STAGES, help="run this stage; repeatable")
     add(
         "--patch",
@@ -62,6 +68,8 @@ def main() -> int:
     args = parser.parse_args()
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be 1 or more")
+    if args.slow and (args.patch or set(args.stage or ()) - {*stages.WITH_SLOW_TESTS}):
+        parser.error(f"--slow goes with {', '.join(stages.WITH_SLOW_TESTS)} only")
     if args.tree:
         args.tree = args.tree.resolve()
         if not (args.tree / "vllm" / "__init__.py").exists():
@@ -99,15 +107,21 @@ def _run(args: argparse.Namespace, pins: list[Pin]) -> int:
     start = time.monotonic()
     default = _STAGES_FOR_ANY_TREE if args.tree else STAGES
     chosen = args.stage or (["patches"] if args.patch else default)
+    marks = stages.EVERY if args.all else stages.QUICK
+    if args.slow:
+        marks = stages.SLOW
+        chosen = [stage for stage in chosen if stage in stages.WITH_SLOW_TESTS]
     only_fixes = all(pin.tier is Tier.FIXES for pin in pins)
-    jobs = [] if only_fixes and not args.stage else list(stages.shared_jobs(chosen))
+    jobs: list[Job] = []
+    if args.stage or not only_fixes:
+        jobs += stages.shared_jobs(chosen, marks)
     if set(chosen) != {"scripts"}:
         for pin in pins:
             tree = args.tree or trees.patched(pin)
             its = set(chosen)
             if pin.tier is Tier.FIXES and not args.stage:
                 its &= set(stages.FOR_FIXES)
-            jobs += stages.pin_jobs(its, pin, tree, args.patch or ())
+            jobs += stages.pin_jobs(its, pin, tree, args.patch or (), marks)
     if set(chosen) - {"lint", "scripts"}:
         with bootstrap.step("importing vLLM's libraries"):
             preload.libraries()

@@ -10,18 +10,25 @@ from rig.checks import lint, patches, pytests, upstream
 from rig.checks.jobs import Job, Result
 
 FOR_FIXES = ("lint", "core", "upstream", "patches")
+WITH_SLOW_TESTS = ("scripts", "core", "e2e")
+# Which of this project's tests run, in the terms of pytest's -m.
+QUICK, SLOW, EVERY = "not slow", "slow", ""
 
 
-def shared_jobs(stages: Collection[str]) -> Iterator[Job]:
+def shared_jobs(stages: Collection[str], marks: str = QUICK) -> Iterator[Job]:
     if "lint" in stages:
         yield Job("lint", lint.check_ours, 20)
     if "scripts" in stages:
         trees.patched(get_pin())  # The benchmark's and advise's tests run on it.
-        yield Job("scripts", partial(_suite, None, "tests/scripts"), 330)
+        yield Job("scripts", partial(_suite, marks, None, "tests/scripts"), 330)
 
 
 def pin_jobs(
-    stages: Collection[str], pin: Pin, tree: Path, patch_names: Sequence[str]
+    stages: Collection[str],
+    pin: Pin,
+    tree: Path,
+    patch_names: Sequence[str],
+    marks: str = QUICK,
 ) -> Iterator[Job]:
     """Yield the jobs for one pin, with `tree` as its patched tree."""
     version, full = pin.version, pin.tier is Tier.FULL
@@ -31,7 +38,7 @@ def pin_jobs(
         # The other files test features.
         files = [""] if full else ["test_shadow.py", "test_probes.py"]
         tests = [f"tests/v1/core/{file}" for file in files]
-        yield Job(f"core {version}", partial(_suite, tree, *tests), 350)
+        yield Job(f"core {version}", partial(_suite, marks, tree, *tests), 350)
     if "upstream" in stages:
         stock = trees.stock(pin)
         for suite in upstream.SUITES if full else ["core"]:
@@ -43,7 +50,7 @@ def pin_jobs(
     if "e2e" in stages:
         if not kernels.library_path(pin).exists():
             yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
-        yield Job(f"e2e {version}", partial(_suite, tree, "tests/v1/e2e"), 250)
+        yield Job(f"e2e {version}", partial(_suite, marks, tree, "tests/v1/e2e"), 250)
 
 
 def _prove_patches(pin: Pin, names: Sequence[str]) -> Result:
@@ -56,13 +63,13 @@ def _build_kernels(pin: Pin) -> Result:
     return Result(notes=["compiled and cached"])
 
 
-def _suite(tree: Path | None, *paths: str) -> Result:
-    outcomes = pytests.ours(tree, *paths)
+def _suite(marks: str, tree: Path | None, *paths: str) -> Result:
+    outcomes = pytests.ours(tree, *paths, "-m", marks)
     result = Result(
         passed=len(pytests.having(outcomes, pytests.PASSED)),
         failures=pytests.having(outcomes, pytests.FAILED),
     )
-    if not result.passed and not result.failures:
+    if not result.passed and not result.failures and marks != SLOW:
         result.failures.append(f"no test ran in {' '.join(paths)}")
     if skipped := pytests.having(outcomes, pytests.SKIPPED):
         result.notes.append(f"{len(skipped)} skipped")

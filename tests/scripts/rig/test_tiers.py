@@ -1,4 +1,4 @@
-"""Which jobs scripts/test and the workflow run for a fixes-only release."""
+"""Which jobs scripts/test and the workflow run for each tier and option."""
 
 import json
 import os
@@ -23,15 +23,9 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "options, full, fixes",
-    [
-        ([], True, set()),
-        (["--all"], True, FOR_FIXES),
-        (["--pin=0.9"], False, FOR_FIXES),
-    ],
-)
-def test_slow_stages_run_when_asked_for(project, monkeypatch, options, full, fixes):
+@pytest.fixture
+def jobs_of(project, monkeypatch):
+    """Return a function that gives the jobs of a command line, by name."""
     jobs = []
     for name in (
         "bootstrap.enter",
@@ -42,11 +36,40 @@ def test_slow_stages_run_when_asked_for(project, monkeypatch, options, full, fix
         monkeypatch.setattr(f"rig.{name}", lambda *args: project)
     monkeypatch.setattr(cli, "SCRATCH", project)
     monkeypatch.setattr(cli, "run_all", lambda chosen, *args: jobs.extend(chosen) or [])
-    monkeypatch.setattr(sys, "argv", ["test", *options])
-    cli.main()
-    names = {job.name for job in jobs}
+
+    def jobs_of(options):
+        monkeypatch.setattr(sys, "argv", ["test", *options])
+        cli.main()
+        return {job.name: job for job in jobs}
+
+    return jobs_of
+
+
+@pytest.mark.parametrize(
+    "options, full, fixes",
+    [
+        ([], True, set()),
+        (["--all"], True, FOR_FIXES),
+        (["--pin=0.9"], False, FOR_FIXES),
+    ],
+)
+def test_slow_stages_run_when_asked_for(jobs_of, options, full, fixes):
+    names = jobs_of(options)
     assert {name for name in names if "0.9" in name} == fixes
     assert ("e2e 1.0" in names) == ("scripts" in names) == full
+
+
+@pytest.mark.parametrize(
+    "options, marks", [([], "not slow"), (["--all"], ""), (["--slow"], "slow")]
+)
+def test_slow_tests_run_when_asked_for(jobs_of, monkeypatch, options, marks):
+    calls = []
+    monkeypatch.setattr(cli.pytests, "ours", lambda *args: calls.append(args) or {})
+    jobs = jobs_of(options)
+    for name in ("scripts", "core 1.0", "e2e 1.0"):
+        jobs[name].run()
+    assert [args[-2:] for args in calls] == [("-m", marks)] * 3
+    assert ("patches 1.0" in jobs) == (marks != "slow")
 
 
 def test_the_workflow_has_a_job_for_each(project):
@@ -55,4 +78,4 @@ def test_the_workflow_has_a_job_for_each(project):
     env = os.environ | {"GITHUB_OUTPUT": "output"}
     subprocess.run(["sh", "-c", script], cwd=project, env=env, check=True)
     options = (project / "output").read_text().removeprefix("options=")
-    assert json.loads(options) == ["", "--pin 0.9"]
+    assert json.loads(options) == ["", "--slow", "--pin 0.9"]
