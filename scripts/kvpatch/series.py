@@ -15,7 +15,10 @@ from kvpatch.pins import Pin, all_pins
 from kvpatch.tables import content, read_lines
 
 NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
-UPSTREAM_STATUS = re.compile(r"Pending|Fixed upstream in \d+(\.\d+)+")
+UPSTREAM_STATUS = re.compile(
+    r"Pending|Fixed upstream in \d+(\.\d+)+|Not for upstream \(.+\)"
+)
+_VALUE = r".*(?:\n[ \t]+\S.*)*"  # As in git, an indented line continues a trailer.
 _ROW = re.compile(rf"(?:\./|\.\./(v\d[\w.]*)/)?{NAME.pattern}")
 _NAME_TRAILER = re.compile(r"^Patch-Name:[ \t]*(.*?)[ \t]*(?:\n|\Z)", re.MULTILINE)
 
@@ -44,13 +47,12 @@ class Patch:
     @property
     def description(self) -> str:
         """The body without its trailers."""
-        trailer = r"^(Severity|Upstream-Status|Requires|Replaces):.*\n?"
+        trailer = rf"^(Severity|Upstream-Status|Requires|Replaces):{_VALUE}\n?"
         return re.sub(trailer, "", self.body, flags=re.MULTILINE).strip()
 
     def message_with(self, trailer: str) -> str:
         """Return the message with one more trailer line, which may be empty."""
-        last_line = self.body.rpartition("\n")[2]
-        gap = "" if re.match(r"\w+(-\w+)*: ", last_line) else "\n"
+        gap = "" if re.search(rf"(?m)^\w+(-\w+)*: {_VALUE}\Z", self.body) else "\n"
         return f"{self.message}{gap}{trailer}".strip() + "\n"
 
     @property
@@ -81,7 +83,7 @@ class Patch:
 
     @property
     def names(self) -> set[str]:
-        """Every name that selects this patch."""
+        """Its own name, and those whose job it took over in whole or in part."""
         return {self.name, *self.replaces}
 
     def _names_in(self, key: str) -> list[str]:
@@ -89,7 +91,8 @@ class Patch:
         return [name_of(name) for name in names]
 
     def _trailers(self, key: str) -> list[str]:
-        return re.findall(rf"^{key}:[ \t]*(.*?)[ \t]*$", self.body, re.MULTILINE)
+        values = re.findall(rf"^{key}:({_VALUE})", self.body, re.MULTILINE)
+        return [" ".join(value.split()) for value in values]
 
 
 def name_of(entry: str) -> str:
@@ -203,7 +206,10 @@ def all_names(series: Iterable[Patch]) -> set[str]:
 
 
 def named(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
-    """Return the patches that have or replace these names, in series order."""
+    """Return the patches of these names, in series order.
+
+    A name that no patch has any more stands for those that replace it.
+    """
     wanted = {name_of(name) for name in names}
     if unknown := sorted(wanted - all_names(series)):
         having = [p for p in all_pins() if unknown[0] in all_names(read_series(p))]
@@ -213,7 +219,8 @@ def named(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
         raise KvpatchError(
             Exit.USAGE, f"this series has no patch {unknown[0]!r}: {advice}"
         )
-    return [patch for patch in series if patch.names & wanted]
+    gone = wanted - {patch.name for patch in series}
+    return [p for p in series if p.name in wanted or gone.intersection(p.replaces)]
 
 
 def with_requirements(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:

@@ -25,6 +25,10 @@ def choose(
         every_fix = [patch for patch in series if fixes and patch.kind == "fix"]
         wanted = closure(series, [*asked, *every_fix])
     skipped = named(series, _known_here(series, skip))
+    for patch in skipped:
+        if patch.name not in map(name_of, skip):
+            old = ", ".join(patch.names.intersection(map(name_of, skip)))
+            note(f"skipping all of {patch.name}, which replaces {old}")
     out = dependents(series, [patch.name for patch in skipped])
     for patch in out:
         if patch in asked and patch not in skipped:

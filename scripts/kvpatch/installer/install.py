@@ -68,9 +68,13 @@ class Install(InstalledFiles):
         return Outcome(new, had, files, [*found, *new])
 
     def _earlier(self, series: Sequence[Patch], found: Collection[str]) -> list[Patch]:
-        """Return the recorded patches; for an older series, those that replace them."""
+        """Return the recorded patches; for an older series, those that replace them.
+
+        A fix that was split off one of them stays on. Such a feature must be asked for.
+        """
         names = set(self.record.patches if self.record else ())
         heirs = named(series, names & all_names(series))
+        heirs = [p for p in series if p in heirs or p.kind == "fix" and p.names & names]
         current = names.issubset(found)
         return [patch for patch in heirs if patch.name in found or not current]
 

@@ -124,7 +124,7 @@ def _requiring_only(patch: Patch, present: set[str | None]) -> Patch:
         return patch
     missing = [name for name in patch.requires if name not in kept]
     note(f"trying it without {', '.join(missing)}, which it requires there")
-    body = re.sub(r"(?m)^Requires:.*\n?", "", patch.body).strip()
+    body = re.sub(r"(?m)^Requires:.*(\n[ \t]+\S.*)*\n?", "", patch.body).strip()
     trailer = f"Requires: {', '.join(kept)}" if kept else ""
     message = replace(patch, body=body).message_with(trailer)
     return replace(patch, body=message.partition("\n\n")[2].strip())

@@ -13,7 +13,7 @@ from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import all_pins
 from kvpatch.probes import PROBES
 from kvpatch.probes.registry import Kind, Probe, Result
-from kvpatch.series import all_names, read_series
+from kvpatch.series import all_names, named, read_series
 from kvpatch.target import Target
 
 TIMEOUT_SECONDS = 600
@@ -36,11 +36,13 @@ class Finding:
 
 def select_probes(names: Sequence[str]) -> list[Probe]:
     """Return the named probes and those of the named patches; all for no names."""
-    patches = [patch for pin in all_pins() for patch in read_series(pin)]
+    every_series = [read_series(pin) for pin in all_pins()]
     chosen = [] if names else PROBES
     for name in names:
         # A patch that was merged or split has the probes of its other names too.
-        same = {name} | all_names(patch for patch in patches if name in patch.names)
+        same = {name}
+        for series in every_series:
+            same |= all_names(named(series, {name} & all_names(series)))
         its = [p for p in PROBES if p.name == name or same.intersection(p.patches)]
         if not its:
             raise KvpatchError(

@@ -97,6 +97,26 @@ def test_revert_only_keeps_what_came_with_vllm(kvpatch, site):
     assert holds(site, code(PATCHED))
 
 
+@pytest.mark.parametrize(
+    "options, applied",
+    [
+        ("--only fix-pool", ["fix-pool"]),
+        ("--skip fix-pool", ["fix-core", "feature"]),
+        ("--only old-both", ["fix-core", "fix-pool", "feature"]),
+        ("--skip old-both", ["fix-core"]),
+    ],
+)
+def test_only_a_name_that_is_gone_selects_what_replaces_it(
+    kvpatch, site, patches, options, applied
+):
+    path = patches / "feature.patch"
+    path.write_text(path.read_text().replace("old-both", "old-both,\n  fix-pool"))
+    run = kvpatch("apply", site, "--json", *options.split())
+    assert run.json["applied"] == applied
+    assert ("all of fix-pool, which replaces" in run.err) == ("skip old" in options)
+    assert kvpatch("status", site, *options.split()).code == Exit.OK
+
+
 def test_a_split_off_patch_that_was_reverted_stays_off(kvpatch, states, site, patches):
     path = patches / "fix-pool.patch"
     path.write_bytes(path.read_bytes().replace(b"old-pool,", b"fix-core,"))

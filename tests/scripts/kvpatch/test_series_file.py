@@ -4,6 +4,7 @@ import pytest
 from tiny_vllm import NAMES, PATCHED, SUBJECTS, code, holds
 
 from kvpatch.errors import Exit
+from kvpatch.series import UPSTREAM_STATUS
 
 PLAIN = "fix-core.patch\nfix-pool.patch\nfeature.patch\n"
 
@@ -37,7 +38,7 @@ def test_list_gives_kinds_and_severities(kvpatch, patches):
 
 @pytest.mark.parametrize(
     "name, selected",
-    [("old-pool", ["fix-pool"]), ("old-both", NAMES), ("fix-core", NAMES[:2])],
+    [("old-pool", ["fix-pool"]), ("old-both", NAMES), ("fix-core", NAMES[:1])],
 )
 def test_a_replaced_name_selects_its_heirs(kvpatch, patches, site, name, selected):
     path = patches / "fix-pool.patch"
@@ -99,6 +100,17 @@ def test_a_truncated_patch_is_named(kvpatch, patches, site, kept):
     path = patches / "fix-core.patch"
     path.write_bytes(path.read_bytes()[:kept])
     kvpatch("apply", site).refused(Exit.BAD_SERIES, "fix-core.patch")
+
+
+def test_a_patch_may_be_one_that_is_only_carried(kvpatch, patches):
+    path = patches / "fix-core.patch"
+    folded = "Not for upstream (only\n  kvpatch reads it)"
+    path.write_text(path.read_text().replace("Pending", folded))
+    patch = kvpatch("list", "--json").json["patches"][0]
+    assert patch["upstream_status"] == "Not for upstream (only kvpatch reads it)"
+    assert patch["description"] == "Why."
+    assert UPSTREAM_STATUS.fullmatch(patch["upstream_status"])
+    assert not UPSTREAM_STATUS.fullmatch("Not for upstream")
 
 
 def test_a_bad_pin_is_named(kvpatch, patches):

@@ -78,6 +78,21 @@ def test_an_installs_patch_gives_way_to_its_heir(kvpatch, states, site, patches)
     assert states(site) == ["applied", "absent", "absent"]
 
 
+def test_an_upgrade_keeps_a_split_off_fix_and_adds_no_feature(
+    kvpatch, states, site, patches
+):
+    kvpatch("apply", site, "--only", "fix-pool")
+    for name, old, new in [
+        ("fix-pool", "+b10 = 1", "+b10 = 3"),
+        ("fix-core", "Pending", "Pending\nReplaces: fix-pool"),
+        ("feature", "old-both", "fix-pool"),
+    ]:
+        path = patches / f"{name}.patch"
+        path.write_text(path.read_text().replace(old, new))
+    kvpatch("apply", site, "--only", "fix-pool")
+    assert states(site) == ["applied", "applied", "absent"]
+
+
 @pytest.mark.parametrize("buried", [False, True])
 def test_a_checkout_reverts_an_older_series_first(kvpatch, fork, patches, buried):
     kvpatch("apply", fork)
