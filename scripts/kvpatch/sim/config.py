@@ -18,6 +18,9 @@ class _NoModel:
     runner_type = "generate"
     skip_tokenizer_init = True
 
+    def get_total_num_kv_heads(self) -> int:
+        return 1
+
     def __getattr__(self, name: str) -> None:
         if name.startswith("__"):
             raise AttributeError(name)

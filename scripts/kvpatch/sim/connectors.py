@@ -1,4 +1,4 @@
-"""Where each release keeps the scheduler's side of two real KV connectors."""
+"""Where each release keeps the scheduler's side of the real KV connectors."""
 
 from typing import Any
 
@@ -13,6 +13,51 @@ def mooncake(module: str) -> Any:
     name = f"{_PACKAGE}.mooncake"
     name += "_store" if has_module(f"{name}_store") else ".store"
     return vllm(f"{name}.{module}")
+
+
+def cpu_offload(
+    num_chunks: int | None = None, blocks_per_chunk: int = 1, **settings: Any
+) -> dict[str, Any]:
+    """Return Simulator's arguments for OffloadingConnector and its CPU tier.
+
+    A chunk holds `blocks_per_chunk` blocks of one group. `num_chunks` counts those
+    of a `Layout`'s groups; for a real model's, give `cpu_bytes_to_use` instead.
+    `settings` go into `kv_connector_extra_config`.
+    """
+    if (num_chunks is None) != ("cpu_bytes_to_use" in settings):
+        raise ValueError("Give the tier's size as num_chunks or as cpu_bytes_to_use.")
+    if num_chunks is not None:
+        settings["cpu_bytes_to_use"] = num_chunks * blocks_per_chunk * PAGE_BYTES
+    if blocks_per_chunk != 1:
+        settings["blocks_per_chunk"] = blocks_per_chunk
+    return {
+        "connector": vllm(f"{_PACKAGE}.offloading_connector").OffloadingConnector,
+        "connector_settings": settings,
+    }
+
+
+def _offloads(scheduler: Any) -> bool:
+    """Whether the scheduler's connector is an OffloadingConnector."""
+    if scheduler.connector is None:
+        return False
+    module = vllm(f"{_PACKAGE}.offloading_connector")
+    return isinstance(scheduler.connector, module.OffloadingConnector)
+
+
+def _offload_report(
+    scheduler: Any, loads: dict[int, Any], stores: dict[int, Any]
+) -> Any:
+    """Return what the workers say when these jobs of OffloadingConnector are done."""
+    if not loads and not stores:
+        return None
+    workers = scheduler.vllm_config.parallel_config.world_size
+    metadata = vllm(f"{_PACKAGE}.offloading.common").OffloadingWorkerMetadata
+    return vllm("v1.outputs").KVConnectorOutput(
+        finished_recving={
+            job.req_id for job in loads.values() if not getattr(job, "sync", False)
+        },
+        kv_connector_worker_meta=metadata(dict.fromkeys(loads | stores, workers)),
+    )
 
 
 def simple_offload(num_blocks: int, lazy: bool = False) -> dict[str, Any]:

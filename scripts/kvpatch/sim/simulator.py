@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from kvpatch.sim.capabilities import as_built, cache_utils, traits, vllm
 from kvpatch.sim.config import make_config
+from kvpatch.sim.connectors import _offload_report, _offloads
 from kvpatch.sim.layers import groups_of
 from kvpatch.sim.layout import Layout
 from kvpatch.sim.startup import Plan, make_scheduler, plan_pool
@@ -50,12 +51,27 @@ def step_result(sampled: dict[str, list[int]], connector_output: Any = None) -> 
 
 
 class NullWorker:
-    """Computes nothing. It accepts half of the drafts, rounded up."""
+    """Computes nothing. It accepts half of the drafts, rounded up.
+
+    Of OffloadingConnector's jobs, it ends a load in the same step and a store in the
+    next, which is the soonest that vLLM's worker can.
+    """
 
     def __init__(self, simulator: "Simulator") -> None:
+        self._scheduler = simulator.scheduler
         self._requests = simulator.scheduler.requests
         self.reply_tokens: dict[str, int] = {}
         """The token that a request's reply repeats, if not REPLY_TOKEN."""
+        self.blocks_loaded = 0
+        self.blocks_stored = 0
+        self._offloads = _offloads(simulator.scheduler)
+        self._stores: dict[int, Any] = {}
+
+    def _transfer(self, jobs: Any) -> Any:
+        loads, stores, self._stores = jobs.load_jobs, self._stores, jobs.store_jobs
+        self.blocks_loaded += sum(len(j.dst_spec.block_ids) for j in loads.values())
+        self.blocks_stored += sum(len(j.src_spec.block_ids) for j in stores.values())
+        return _offload_report(self._scheduler, loads, stores)
 
     def execute(self, output: Any) -> Any:
         drafts, sampled = output.scheduled_spec_decode_tokens, {}
@@ -63,6 +79,8 @@ class NullWorker:
             samples = not self._requests[name].is_prefill_chunk
             count = samples * (1 + (len(drafts.get(name, ())) + 1) // 2)
             sampled[name] = [self.reply_tokens.get(name, REPLY_TOKEN)] * count
+        if self._offloads:
+            return step_result(sampled, self._transfer(output.kv_connector_metadata))
         return step_result(sampled)
 
 
@@ -106,6 +124,7 @@ class Simulator:
     `worker` makes the worker from this simulator. `connector` is the class of a KV
     connector, of which only the scheduler's side is made. `groups`, which vLLM's
     planner made under the VllmConfig `base`, replace those of the layout.
+    `scheduler_cls` is `--scheduler-cls`: a class, or its qualified name.
     """
 
     def __init__(
@@ -117,11 +136,14 @@ class Simulator:
         connector_settings: dict[str, Any] | None = None,
         groups: Sequence[Any] | None = None,
         base: Any = None,
+        scheduler_cls: type | str | None = None,
     ) -> None:
         # Beside a connector, a release that still has the drop falls back to it.
         layout = replace(layout, eagle_drop=layout.eagle_drop or bool(connector))
         self.layout = layout = as_built(layout)
         self.config = config = make_config(layout, base)
+        if scheduler_cls:
+            config.scheduler_config.scheduler_cls = scheduler_cls
         kinds = {group.kind for group in layout.groups}
         if not (traits.retention_setting or groups or kinds & {"swa", "mamba"}):
             # The variable is refused where no group is sparse.
@@ -217,6 +239,16 @@ class Simulator:
                     raise Stalled(f"requests {', '.join(requests)} are stuck")
         while self._in_flight and not requests:
             self._deliver()
+        if not requests and _offloads(self.scheduler):
+            self._finish_stores()
+
+    def _finish_stores(self) -> None:
+        """Take the empty steps in which the engine lets the last stores end."""
+        for _ in range(_PATIENCE):
+            if not self.scheduler.has_requests():
+                return
+            self.step()
+        raise Stalled("the connector's stores never end")
 
     def serve(self, prompt: Iterable[int], max_tokens: int = 1, **fields: Any) -> int:
         """Run a request, and any others, to the end. Return its hit."""
