@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from kvpatch.sim import Layout, Simulator, step_result
+from kvpatch.sim import Layout, NullWorker, Simulator, step_result
 from kvpatch.sim.layout import Kind
 from kvpatch.traffic.calls import Call, Run, Workload
 
@@ -56,11 +56,11 @@ def hashing_seconds(workload: Workload, simulator: Simulator) -> float:
     return min(laps) * workload.prompt_tokens / length
 
 
-class _Worker:
+class _Worker(NullWorker):
     """Gives each request its call's reply, and accepts half of the drafts."""
 
     def __init__(self, simulator: Simulator) -> None:
-        self._requests = simulator.scheduler.requests
+        super().__init__(simulator)
         self.replies: dict[str, deque[int]] = {}
         """The tokens to come. The last one repeats."""
         self.prefilled = 0
@@ -80,7 +80,8 @@ class _Worker:
                 reply.popleft() if len(reply) > 1 else reply[0]
                 for _ in range(0 if request.is_prefill_chunk else accepted)
             ]
-        return step_result(sampled)
+        jobs = output.kv_connector_metadata
+        return step_result(sampled, self._transfer(jobs) if self._offloads else None)
 
 
 class _Shortcut:

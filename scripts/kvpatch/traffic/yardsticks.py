@@ -1,10 +1,11 @@
 """What a replay's hits are judged by: the least possible, and a plain cache."""
 
 import itertools
+import math
 import statistics
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvpatch.traffic.calls import Node, Workload
 
@@ -20,6 +21,8 @@ class Score:
     """As a multiple of the least possible."""
     median_excess: int
     """Tokens that the median warm request recomputes beyond its limit."""
+    p95_excess: int = field(default=0, compare=False)
+    """The same for the 95th percentile, by nearest rank."""
 
 
 def score(workload: Workload, hits: Sequence[int], recomputed: int = 0) -> Score:
@@ -28,7 +31,8 @@ def score(workload: Workload, hits: Sequence[int], recomputed: int = 0) -> Score
     excess = [max(limit - hit, 0) for limit, hit in pairs if limit]
     prefill = workload.prompt_tokens - sum(hits) + recomputed
     median = statistics.median_high(excess) if excess else 0
-    return Score(prefill, prefill / workload.least_prefill, median)
+    p95 = sorted(excess)[math.ceil(len(excess) * 95 / 100) - 1] if excess else 0
+    return Score(prefill, prefill / workload.least_prefill, median, p95)
 
 
 def plain_hits(workload: Workload, capacity: int) -> list[int]:

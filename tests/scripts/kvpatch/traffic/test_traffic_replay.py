@@ -8,6 +8,7 @@ import pytest
 
 from kvpatch.advise import description
 from kvpatch.sim import Simulator, min_blocks
+from kvpatch.sim.connectors import cpu_offload
 from kvpatch.traffic.calls import Call, Workload
 from kvpatch.traffic.replay import Replayer, tokens_of
 
@@ -46,10 +47,14 @@ def eviction_order(simulator):
     return [block.block_hash for block in free if block.block_hash]
 
 
-@pytest.mark.parametrize("text", LAYOUTS)
-def test_skipped_steps_and_reused_hashes_leave_the_same_cache(text):
+@pytest.mark.parametrize(
+    ("text", "offloads"),
+    [*((text, False) for text in LAYOUTS), *((text, True) for text in LAYOUTS[1:3])],
+)
+def test_skipped_steps_and_reused_hashes_leave_the_same_cache(text, offloads):
     workload = chats()
-    quick, slow = (Simulator(tight(text, workload)) for _ in range(2))
+    tier = cpu_offload(1000) if offloads else {}
+    quick, slow = (Simulator(tight(text, workload), **tier) for _ in range(2))
     hits = []
     for call in workload.calls:
         request = slow.add(tokens_of(call.prompt), call.reply_length)
@@ -62,6 +67,7 @@ def test_skipped_steps_and_reused_hashes_leave_the_same_cache(text):
     assert (found.hits, found.recomputed) == (hits, 0)
     assert eviction_order(quick) == eviction_order(slow)
     assert 0 < sum(hits) < sum(workload.limits)
+    assert quick.worker.blocks_loaded == slow.worker.blocks_loaded >= offloads
     assert quick.num_steps < 0.7 * slow.num_steps
 
 

@@ -39,3 +39,9 @@ def test_tenants_ask_a_few_questions_each_among_one_off_prompts():
     one_offs = sum(len(call.prompt) == 1 for call in calls)
     assert 0.25 < one_offs / len(calls) < 0.35
     assert max(Counter(call.prompt[0] for call in calls).values()) == 6
+
+
+def test_the_95th_percentile_is_of_the_warm_requests():
+    workload = Workload("resends", (Call(((1, 101),), (2, 1)),) * 41)
+    score = yardsticks.score(workload, [0, *range(61, 101)])
+    assert (score.median_excess, score.p95_excess) == (20, 37)
