@@ -15,7 +15,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "scripts"))
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tree", type=Path, help="the folder that holds vllm/")
-    parser.add_argument("first_seed", type=int)
+    parser.add_argument(
+        "first_seed", type=int, help="those from 1000000 use OffloadingConnector"
+    )
     parser.add_argument(
         "count", type=int, help="with 1, also print the scenario and a traceback"
     )
@@ -47,6 +49,8 @@ def main():
                 print(f"seed {seed}: {kind}: {message}")
     for kind, found in sorted(failed.items()):
         print(f"{kind}: {len(found)}:", *found)
+    if loads := sum(outcome.num_loads for outcome in ours):
+        print(f"{loads} loads came from the CPU tier")
     print(f"{sum(map(bool, faults))} of {args.count} scenarios failed")
     if args.count == 1:
         print(scenarios[0], flush=True)

@@ -1,6 +1,7 @@
 """Runs a scenario, here or on stock, and says what is wrong with the outcome."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
@@ -38,6 +39,8 @@ class Outcome:
     """The requests whose first step did not finish their prompt."""
     trace: list
     """What each step told the worker."""
+    num_loads: int = 0
+    """The jobs that came back from the CPU tier."""
 
     @property
     def is_sound(self):
@@ -55,11 +58,16 @@ def play(engine, scenario):
 
 def engine_for(scenario):
     """Stock may refuse the unit that the scenario has, and then runs without."""
-    options = scenario.connector, scenario.seed
+    start = functools.partial(
+        ShadowEngine,
+        connector=scenario.connector,
+        connector_settings=scenario.connector_settings,
+        seed=scenario.seed,
+    )
     try:
-        return ShadowEngine(scenario.layout, *options)
+        return start(scenario.layout)
     except ValueError:
-        return ShadowEngine(replace(scenario.layout, unit=None), *options)
+        return start(replace(scenario.layout, unit=None))
 
 
 def run(scenario):
@@ -74,9 +82,9 @@ def run(scenario):
     engine.verify = note_fault
     note_fault(play, engine, scenario)
     steps = sum(step.is_busy for step in engine.trace)
-    return Outcome(
-        engine.layout.unit, faults, steps, engine.hits, engine.split, engine.trace
-    )
+    loads = getattr(engine.worker.transfers, "num_loads", 0)
+    unit = engine.layout.unit
+    return Outcome(unit, faults, steps, engine.hits, engine.split, engine.trace, loads)
 
 
 def beside_stock(scenario, ours, stock):

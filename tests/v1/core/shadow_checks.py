@@ -2,7 +2,12 @@
 
 from collections import Counter
 
-from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.distributed.kv_events import (
+    MEDIUM_GPU,
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+)
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 
@@ -42,8 +47,8 @@ def check_common_prefix(scheduler, output):
 
 
 class Router:
-    """Follows the KV events. It need not hear of every block, but one that it has
-    heard of must be there to hit, and only such a one may be removed."""
+    """Follows the device's KV events. It need not hear of every block, but one that
+    it has heard of must be there to hit, and only such a one may be removed."""
 
     def __init__(self, engine):
         self.engine = engine
@@ -56,7 +61,10 @@ class Router:
 
     def hear(self, events):
         for event in events:
-            for published in event.block_hashes:
+            if isinstance(event, AllBlocksCleared):
+                self.copies.clear()
+                continue
+            for published in event.block_hashes if event.medium == MEDIUM_GPU else ():
                 key = event.group_idx, published
                 if isinstance(event, BlockStored):
                     self.copies[key] += 1

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from shadow_worker import NoTransfers, Sequence
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
     SupportsHMA,
 )
+from vllm.v1.outputs import KVConnectorOutput
 
 
 @dataclass
@@ -104,3 +106,58 @@ class PrefillConnector(OffloadConnector):
 
     def wanted(self, request, group, column, block, num_local):
         return block.block_hash is None
+
+
+class StoreTransfers(NoTransfers):
+    """The worker's side of both. An asynchronous load takes `delay` more steps."""
+
+    def __init__(self, worker):
+        self.worker = worker
+        self.loads = []
+
+    def start(self, output):
+        for load in output.kv_connector_metadata.loads:
+            if load.is_async:
+                self.erase(load)
+                self.loads.append(load)
+            else:
+                self.fill(load)
+                self.fill_running_states(load)
+
+    def report(self, output):
+        due = [load for load in self.loads if not load.delay]
+        self.loads = [load for load in self.loads if load.delay]
+        for load in self.loads:
+            load.delay -= 1
+        for load in due:
+            (self.erase if load.fails else self.fill)(load)
+        done = {load.name for load in due}
+        if failed := {load.name for load in due if load.fails}:
+            return KVConnectorOutput(finished_recving=done, failed_recving=failed)
+        return KVConnectorOutput(finished_recving=done) if done else None
+
+    def erase(self, load):
+        for index, column in load.targets:
+            self.worker.pages.pop(load.tables[index][column], None)
+
+    def fill(self, load):
+        worker, layout = self.worker, self.worker.layout
+        seq = Sequence(load.name, load.tables, load.end)
+        seq.describe(load.request, layout)
+        seq.extend(load.tokens)
+        self.erase(load)
+        for index, column in load.targets:
+            span = layout.span(layout.groups[index])
+            if layout.groups[index].kind != "mamba":
+                end = min((column + 1) * span, load.end)
+                worker.write(seq, index, column * span, end)
+                worker.note_drafts(seq, index, 0, end)  # The store's writer did.
+            elif column == (load.end - 1) // span:
+                worker.set_state(seq, index, column, load.end)
+
+    def fill_running_states(self, load):
+        """The runner has already moved each state to where the step reads it, so a
+        synchronous load must write it there too, as MoRIIO's does."""
+        seq = self.worker.seqs[load.name]
+        for index, (running, _) in seq.state_columns.items():
+            self.worker.set_state(seq, index, running, load.end)

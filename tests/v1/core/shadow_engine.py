@@ -6,11 +6,14 @@ import random
 from typing import NamedTuple
 
 from shadow_checks import Router, check_common_prefix, check_pool_is_free
+from shadow_connector import OffloadConnector, StoreTransfers
+from shadow_offload import OffloadTransfers
 from shadow_worker import VOCAB, Sequence, ShadowWorker, admitted
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 from kvpatch.sim import Simulator, as_built
+from kvpatch.sim.connectors import _offloads
 
 PLACEHOLDER = VOCAB
 STOP_TOKENS = range(0, VOCAB, 8)
@@ -73,8 +76,11 @@ class ShadowEngine(Simulator):
     def __init__(self, layout, connector=None, seed=0, **options):
         worker = functools.partial(ShadowWorker, seed=seed)
         super().__init__(layout, worker, connector=connector, **options)
-        if connector:
+        if isinstance(self.scheduler.connector, OffloadConnector):
             self.scheduler.connector.layout = self.layout
+            self.worker.transfers = StoreTransfers(self.worker)
+        elif _offloads(self.scheduler):
+            self.worker.transfers = OffloadTransfers(self, self.worker.pages, seed)
         self.router = Router(self) if layout.kv_events else None
         self.every_request = []
         self.requests = {}
@@ -174,6 +180,15 @@ class ShadowEngine(Simulator):
     def evict_every_fifth(self, first):
         cached = [block.block_id for block in self.pool.blocks if block.block_hash]
         self.pool.evict_blocks(set(cached[first::5]))
+
+    def evict_free(self, every=1, first=0):
+        """Forgets cached blocks that no request holds, as a busier pool would."""
+        free = [b.block_id for b in self.pool.blocks if b.block_hash and not b.ref_cnt]
+        self.pool.evict_blocks(set(free[first::every]))
+
+    def reset_device_cache(self):
+        self.drain()
+        assert self.scheduler.reset_prefix_cache()
 
     def burst(self, prompts, max_tokens=1):
         """Submits `prompts` in one step, runs them, and returns their hits."""
