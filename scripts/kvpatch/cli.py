@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvpatch import __version__, commands
+from kvpatch._verify import commands as verify
 from kvpatch.advise import check as advise_check
 from kvpatch.advise import commands as advise
 from kvpatch.errors import Exit, KvpatchError, note
@@ -24,22 +25,25 @@ examples:
   kvpatch apply --fixes           the fixes, and no feature
   kvpatch apply --only NAME       one patch, with those that it requires
   kvpatch check                   which faults does this vLLM have?
+  kvpatch verify URL              is a running server's cached output right?
 
 exit codes:
   0    done, or nothing to do
   1    status: a patch is not applied; check: a fault is present;
-       export --check: a file differs; backport: a test fails
+       verify: wrong; export --check: a file differs; backport: a test fails
   2    wrong arguments
   3    no vLLM there, or no series for its version
   4    a conflict, an edited file or a dirty checkout is in the way
-  5    no git, no network, a wrong checksum, a read-only folder or a full disk
+  5    no git, no network, a wrong checksum, a read-only folder or a full disk;
+       verify: the server is down, slow or refuses
   6    the pins table, a series file or a patch is malformed
-  7    check: no fault found, but a probe could not run
+  7    check: no fault found, but a probe could not run; verify: can't tell
   130  interrupted
 
 environment:
   KVPATCH_CACHE    where downloads are kept (default: ~/.cache/kvpatch)
   KVPATCH_PATCHES  a patches folder to use instead of the one that kvpatch carries
+  VLLM_API_KEY     the key that verify sends
 """
 _PIN_FROM_VERSION = "use the series for this release (default: from vLLM's version)"
 _PIN_MAIN = "the release whose series to use (default: the main pin)"
@@ -195,6 +199,17 @@ def _parser() -> argparse.ArgumentParser:
         pin=_PIN_FROM_VERSION,
     )
     advise.add_arguments(command)
+
+    command = add(
+        "verify",
+        verify.verify,
+        "test that a running server says the same from its cache as from nothing",
+        "Sends a bounded script under salts of its own, and compares warm with cold "
+        "logprobs. Exits 0 for right, 1 for wrong and 7 for can't tell. The API key "
+        "comes from VLLM_API_KEY.",
+        pin=None,
+    )
+    verify.add_arguments(command)
 
     add(
         "fetch",

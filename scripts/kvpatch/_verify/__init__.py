@@ -1,0 +1,1 @@
+"""`verify`: does a running server say the same from its cache as from nothing?"""
