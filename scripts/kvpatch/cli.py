@@ -24,6 +24,8 @@ examples:
   kvpatch apply ~/vllm --signoff  one commit a patch on a git checkout
   kvpatch apply --fixes           the fixes, and no feature
   kvpatch apply --only NAME       one patch, with those that it requires
+  kvpatch apply --pin best --what-fits
+                                  a nightly or a fork: as much as it takes
   kvpatch check                   which faults does this vLLM have?
   kvpatch verify URL              is a running server's cached output right?
 
@@ -46,6 +48,10 @@ environment:
   VLLM_API_KEY     the key that verify sends
 """
 _PIN_FROM_VERSION = "use the series for this release (default: from vLLM's version)"
+_PIN_OR_BEST = (
+    "use the series for this release, or `best` for the one that brings the most "
+    "wrong-output fixes (default: from vLLM's version)"
+)
 _PIN_MAIN = "the release whose series to use (default: the main pin)"
 _ADVICE = {
     errno.ENOSPC: "free some space",
@@ -135,13 +141,14 @@ def _parser() -> argparse.ArgumentParser:
         commands.apply,
         "patch an installed vLLM or a git checkout",
         "In an install only vllm/ changes. A checkout gets one commit a patch, with "
-        "tests and docs, merged three-way if it has drifted. Either every patch goes "
-        "in or nothing changes, and a second run changes nothing.",
+        "tests and docs, merged three-way if it has drifted. Without --what-fits, "
+        "every patch goes in or nothing changes, and a second run changes nothing.",
         target=True,
-        pin=_PIN_FROM_VERSION,
+        pin=_PIN_OR_BEST,
         only="only this patch and those that it requires",
     )
     choice(command)
+    flag(command, "--what-fits", "leave out what conflicts, and list it by severity")
     flag(command, "--dry-run", "check everything and write nothing")
     flag(command, "--signoff", "checkout: add your Signed-off-by to each commit")
     flag(command, "--force", "install: patch files that were edited since installing")
@@ -152,7 +159,7 @@ def _parser() -> argparse.ArgumentParser:
         "say whether each patch is applied, absent or conflicting",
         "Judges by the files' content. Exits 0 only if every patch is applied.",
         target=True,
-        pin=_PIN_FROM_VERSION,
+        pin=_PIN_OR_BEST,
         only="only this patch and those that it requires",
     )
     choice(command)
@@ -165,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
         "made if they are on top and not pushed, and otherwise gains commits that "
         "revert them. Your own commits always stay.",
         target=True,
-        pin=_PIN_FROM_VERSION,
+        pin=_PIN_OR_BEST,
         only="only this patch, which none that stays may require",
     )
     flag(command, "--dry-run", "check everything and write nothing")

@@ -84,6 +84,20 @@ def release_number(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
+def _known_release(version: str | None) -> list[int] | None:
+    """Return its number, unless it has none or is 0.1.devN, a build that saw no tag."""
+    number = release_number(version or "")
+    return number if number[:2] > [0, 1] else None
+
+
+def nearest_pin(version: str | None) -> Pin:
+    """Return the newest pin up to this version, or else the oldest."""
+    pins = sorted(all_pins(), key=lambda pin: release_number(pin.version))
+    if not (number := _known_release(version)):
+        return pins[-1]
+    return [pins[0], *(p for p in pins if release_number(p.version) <= number)][-1]
+
+
 def pins_near(pin: Pin) -> list[Pin]:
     """Return every pin: this one, then by distance, the newer of two first."""
     pins = sorted(all_pins(), key=lambda p: release_number(p.version), reverse=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kvpatch.git import scratch_repo
 from kvpatch.installer import sandbox as plain
@@ -46,7 +47,7 @@ class Sandbox(plain.Sandbox):
     def changes(self, old: str, new: str) -> Files:
         return changed_files(self.git, old, new)
 
-    def attempt(self, tree: str, patch: Patch, **options: bool) -> Attempt:
+    def attempt(self, tree: str, patch: Patch, **options: Any) -> Attempt:
         paths = self.paths(patch)
         self._trees[tree] = files_at(self.git, tree, paths)
         attempt = super().attempt(tree, patch, **options)

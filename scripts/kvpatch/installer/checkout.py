@@ -19,7 +19,7 @@ from kvpatch.installer.sandbox import (
     read_file,
     sandbox,
 )
-from kvpatch.installer.survey import State, Survey, refuse_needed, survey
+from kvpatch.installer.survey import State, Survey, _Misfit, refuse_needed, survey
 from kvpatch.installer.swap import require_writable
 from kvpatch.pins import Pin
 from kvpatch.series import Patch
@@ -58,7 +58,31 @@ class Checkout(Branch):
         with self._sandbox(pin, series) as box:
             edited = self.git.edited_files() + self._hidden_edits(box.paths(*series))
             tree = self._store(box, self.head, edited)
-            return survey(box, tree, wanted, checkout=True)
+            return self._survey(box, tree, wanted)
+
+    def _survey_unpatched(self, pin: Pin, series: Sequence[Patch]) -> Survey:
+        """Judge the series' code, with no merge, on the branch before any `apply`."""
+        made = [f"{commit}^" for commit in self._recorded_commits().values()]
+        with self._sandbox(pin, series) as box:
+            tree = self._store(box, [*made, self.head][0])
+            return survey(box, tree, series, checkout=False)
+
+    def _survey(
+        self, box: Sandbox, tree: str, wanted: Sequence[Patch], **options: bool
+    ) -> Survey:
+        """A test or a page is left out if the branch lacks it, or its top folder."""
+        extras = [p for p in box.paths(*box.series) if not p.startswith("vllm/")]
+        tops = {path.partition("/")[0] for path in extras}
+        listing = self.git("ls-tree", "-r", "-z", "--name-only", self.head, "--", *tops)
+        tracked = set(listing.split("\0"))
+        lacking = [path for path in extras if path not in tracked]
+        if lacking:
+            kept = {path.partition("/")[0] for path in tracked}
+            new = {path for patch in box.series for path in box.added_by(patch)}
+            lacking = [
+                p for p in lacking if p not in new or p.split("/")[0] not in kept
+            ]
+        return survey(box, tree, wanted, True, lacking=lacking, **options)
 
     def apply(
         self,
@@ -68,15 +92,17 @@ class Checkout(Branch):
         *,
         dry_run: bool = False,
         signoff: bool = False,
+        what_fits: bool = False,
     ) -> Outcome:
         self._prepare(dry_run)
         sign = self._signoff_line() if signoff else ""
         with self._sandbox(pin, series) as box:
             tree = self._store(box, self.head)
-            plan = survey(box, tree, wanted, checkout=True)
+            plan = self._survey(box, tree, wanted, code_first=what_fits)
             if len(plan.having(State.APPLIED)) < len(wanted):
                 self._refuse_older_series(box)
-            if plan.having(State.CONFLICTING):
+            misfits = plan.having(State.CONFLICTING)
+            if misfits and (plan._nothing_fits or not what_fits):
                 raise self._conflict(box, plan, dry_run)
             steps = []
             for verdict in plan.having(State.ABSENT):
@@ -89,7 +115,14 @@ class Checkout(Branch):
             commits = self._commit(self.head, steps, as_project=True)
             self._move(commits[-1], dict.fromkeys(commits, pin.version))
         new = plan.names(State.ABSENT)
-        return Outcome(new, plan.names(State.APPLIED), files, [*plan.found, *new])
+        return Outcome(
+            new,
+            plan.names(State.APPLIED),
+            files,
+            [*plan.found, *new],
+            {verdict.patch.name: verdict.detail for verdict in misfits},
+            sorted({path for v in plan.having(State.ABSENT) for path in v.without}),
+        )
 
     def _conflict(self, box: Sandbox, plan: Survey, dry_run: bool) -> KvpatchError:
         """Store what `git am -3` needs to reach the conflict, and say how to go on."""
@@ -102,27 +135,48 @@ class Checkout(Branch):
             self.git("unpack-objects", "-q", stdin=box.merge_bases(missing))
             self.folder.mkdir(exist_ok=True)
             replace_file(mailbox, b"".join(box.mergeable[p.name].data for p in missing))
-            by_hand = (
-                f"merge by hand there with `git am -3 -k {shlex.quote(str(mailbox))}`"
+            without = sorted({path for v in plan.verdicts for path in v.without})
+            tops = self.git("ls-tree", "--name-only", self.head).splitlines()
+            patterns = dict.fromkeys(
+                path if (top := path.partition("/")[0]) in tops else f"{top}/*"
+                for path in without
             )
-        return KvpatchError(
+            words = [*(f"--exclude={pattern}" for pattern in patterns), str(mailbox)]
+            by_hand = f"merge by hand there with `git am -3 -k {shlex.join(words)}`"
+        rest = plan._ways_round
+        if plan._nothing_fits and not first.detail.startswith("does not fit vllm/"):
+            rest = "take its code alone with `--what-fits`"
+        return _Misfit(
             Exit.CONFLICT,
-            f"{first.patch.name} {first.detail} in {self.root}: go without it with "
-            f"`{plan.skip_option}`, or {by_hand}",
+            f"{first.patch.name} {first.detail} in {self.root}: {rest}, or {by_hand}",
         )
+
+    def _has_older_series(self, box: Sandbox, **options: bool) -> bool:
+        if not (made := self._recorded_commits()):
+            return False
+        ours = [patch for patch in box.series if _untagged(patch.subject) in made]
+        then = self._survey(
+            box, self._store(box, [*made.values()][-1]), ours, **options
+        )
+        return len(then.having(State.APPLIED)) < len(made)
 
     def _refuse_older_series(self, box: Sandbox) -> None:
         """A new text of a patch must not go on top of its old one."""
-        if not (made := self._recorded_commits()):
-            return
-        ours = [patch for patch in box.series if _untagged(patch.subject) in made]
-        then = survey(box, self._store(box, [*made.values()][-1]), ours, checkout=True)
-        if len(then.having(State.APPLIED)) < len(made):
+        if self._has_older_series(box):
             raise KvpatchError(
                 Exit.CONFLICT,
                 f"{self.root} has the commits of another series: "
-                "run `kvpatch revert`, then this command again",
+                f"run `{shlex.join(['kvpatch', 'revert', str(self.root)])}`, "
+                "then this command again",
             )
+
+    def _foresee(self, pin: Pin, series: Sequence[Patch]) -> Survey | None:
+        """Judge as `apply --what-fits` would, offline. None if `revert` comes first."""
+        with self._sandbox(pin, series) as box:
+            if self._has_older_series(box, offline=True):
+                return None
+            tree = self._store(box, self.head)
+            return self._survey(box, tree, series, code_first=True, offline=True)
 
     def revert(
         self,
@@ -139,7 +193,7 @@ class Checkout(Branch):
         if only:
             with self._sandbox(pin, series) as box:
                 self._refuse_older_series(box)
-                now = survey(box, self._store(box, self.head), series, checkout=True)
+                now = self._survey(box, self._store(box, self.head), series)
             refuse_needed(series, now.found, only)
             droppable = {c for s, c in self._recorded_commits().items() if s in chosen}
         base = self.head
@@ -167,24 +221,33 @@ class Checkout(Branch):
         self, box: Sandbox, base: str, commits: Mapping[str, str]
     ) -> tuple[list[tuple[str, Files]], Collection[str]]:
         """Return the subject and changes of each revert, and the patches in `base`."""
-        plan = survey(box, self._store(box, base), box.series, checkout=True)
+        plan = self._survey(box, self._store(box, base), box.series)
         verdicts = {_untagged(v.patch.subject): v for v in plan.verdicts}
-        patches: list[tuple[Patch, State | None]] = []
+        patches: list[tuple[Patch, State | None, list[str]]] = []
         for subject, commit in reversed([*commits.items()]):
             verdict = verdicts.get(subject)
             state = verdict.state if verdict else None
             if verdict and state is State.APPLIED and commit not in self.record.pins:
                 # Whatever else was amended into the commit stays.
-                patches.append((verdict.patch, state))
+                own = self.git("diff-tree", "-r", "-z", "--name-only", commit).split(
+                    "\0"
+                )
+                extras = [
+                    p for p in box.paths(verdict.patch) if not p.startswith("vllm/")
+                ]
+                without = [path for path in extras if path not in own]
+                patches.append((verdict.patch, state, without))
             else:  # Its own diff, which may be that of an older series.
                 name = verdict.patch.name if verdict else commit[:12]
                 if (patch := self._as_patch(commit, name)).data:  # A root has none.
-                    patches.append((patch, state))
-        paths = box.paths(*(patch for patch, _ in patches))
+                    patches.append((patch, state, []))
+        paths = box.paths(*(patch for patch, *_ in patches))
         tree = box.store(files_at(self.git, base, paths))
         steps = []
-        for patch, state in patches:
-            attempt = box.attempt(tree, patch, reverse=True, three_way=True)
+        for patch, state, without in patches:
+            attempt = box.attempt(
+                tree, patch, reverse=True, three_way=True, without=without
+            )
             if attempt.tree is None and state is not State.ABSENT:
                 raise KvpatchError(
                     Exit.CONFLICT,

@@ -8,14 +8,15 @@ from typing import Any
 
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked
+from kvpatch.installer import _fit
 from kvpatch.installer.checkout import Checkout
 from kvpatch.installer.choice import choose
 from kvpatch.installer.install import Install
 from kvpatch.installer.outcome import Outcome
-from kvpatch.installer.survey import State
+from kvpatch.installer.survey import State, _Misfit
 from kvpatch.pins import Pin, Tier, all_pins, get_pin
 from kvpatch.report import Report, about, columns, command_for, title
-from kvpatch.series import Patch, named, read_series, require_series
+from kvpatch.series import Patch, Severity, named, read_series, require_series
 from kvpatch.target import Target, find_target
 
 
@@ -26,9 +27,48 @@ def _opened(args: Namespace) -> Iterator[tuple[Target, Install | Checkout]]:
         yield target, Checkout(target) if target.is_checkout else Install(target)
 
 
-def _pin(args: Namespace, target: Target, tree: Install | Checkout) -> Pin:
-    version = args.pin or tree.recorded_pin()
-    return get_pin(version) if version else target.pin()
+def _pin(args: Namespace, verb: str, tree: Install | Checkout) -> Pin:
+    only = getattr(args, "only", ())
+    if args.pin == "best":
+        recorded = tree.recorded_pin() if verb == "revert" else None
+        if not recorded:
+            best = _fit.best_fit(tree, only)
+            note(f"the series for {best.pin.version} fits best, with {best.summary}")
+        args.pin = recorded or best.pin.version
+    if version := args.pin or tree.recorded_pin():
+        return get_pin(version)
+    if pin := tree.target._own_pin():
+        return pin
+    best = _fit.best_fit(tree, only)
+    advice = (
+        f"the series for {best.pin.version} fits best, with {best.summary}, "
+        f"so run `{_again(args, verb, best.pin)}`"
+    )
+    if verb == "apply" and not best.fitting:
+        known = " or ".join(pin.version for pin in all_pins())
+        advice = f"no patch fits it with any --pin, so install {known}"
+    raise KvpatchError(Exit.UNSUPPORTED, f"{tree.target._why_no_pin()}: {advice}")
+
+
+def _again(args: Namespace, verb: str, pin: Pin) -> str:
+    """Return this run's command for another series. `apply` takes what fits."""
+    given: dict[str, Any] = {"pin": pin.version, "what_fits": verb == "apply"}
+    given = vars(args) | given
+    options = []
+    for name in ("fixes", "only", "skip", "what_fits", "signoff", "force", "dry_run"):
+        if value := given.get(name):
+            options.append(f"--{name.replace('_', '-')}")
+            options += [] if value is True else [",".join(value)]
+    return command_for(Namespace(**given), verb, *options)
+
+
+def _better_series(args: Namespace, tree: Install | Checkout, pin: Pin) -> str | None:
+    if args.only or not (fit := _fit.better_fit(tree, pin)):
+        return None
+    advice = f"`{_again(args, 'apply', fit.pin)}`"
+    if isinstance(tree, Checkout) and tree.recorded_pin():
+        advice = f"`{command_for(args, 'revert')}`, then {advice}"
+    return f"series for {fit.pin.version} fits better, with {fit.summary}: run {advice}"
 
 
 def _patches(pin: Pin, args: Namespace) -> tuple[list[Patch], list[Patch]]:
@@ -73,40 +113,105 @@ def list_patches(args: Namespace) -> Report:
     return Report(lines, fields | {"patches": patches})
 
 
+def _apply(
+    args: Namespace,
+    tree: Install | Checkout,
+    pin: Pin,
+    series: Sequence[Patch],
+    wanted: Sequence[Patch],
+) -> Outcome:
+    options = {"dry_run": args.dry_run, "what_fits": getattr(args, "what_fits", False)}
+    if isinstance(tree, Checkout):
+        return tree.apply(pin, series, wanted, signoff=args.signoff, **options)
+    if args.signoff:
+        raise KvpatchError(
+            Exit.USAGE,
+            f"{tree.root} is not a git checkout, so there is no commit to sign: "
+            "leave out --signoff",
+        )
+    return tree.apply(pin, series, wanted, force=args.force, **options)
+
+
 def apply(args: Namespace) -> Report:
     with _opened(args) as (target, tree):
-        pin = _pin(args, target, tree)
+        pin = _pin(args, "apply", tree)
         series, wanted = _patches(pin, args)
-        if isinstance(tree, Checkout):
-            outcome = tree.apply(
-                pin, series, wanted, dry_run=args.dry_run, signoff=args.signoff
-            )
-        elif args.signoff:
-            raise KvpatchError(
-                Exit.USAGE,
-                f"{target.root} is not a git checkout, so there is no commit to sign: "
-                "leave out --signoff",
-            )
-        else:
-            outcome = tree.apply(
-                pin, series, wanted, dry_run=args.dry_run, force=args.force
-            )
+        try:
+            outcome = _apply(args, tree, pin, series, wanted)
+        except _Misfit as error:
+            if better := _better_series(args, tree, pin):
+                raise KvpatchError(error.code, f"{error}; but the {better}") from error
+            raise
+        better = None
+        if outcome.left_out:
+            better = _better_series(args, type(tree)(target), pin)
     verb = "would apply" if args.dry_run else "applied"
     rows = [("already applied", name) for name in outcome.unchanged]
     rows += [(verb, name) for name in outcome.changed]
+    rows += [
+        ("would take off" if args.dry_run else "took off", n) for n in outcome.taken_off
+    ]
     # --only alone adds to what is there. The other two say what is not wanted.
     choosy = getattr(args, "fixes", False) or getattr(args, "skip", ())
     there = [patch for patch in series if patch.name in outcome.in_place]
     unwanted = [patch for patch in there if choosy and patch not in wanted]
-    steps = _next_steps(args, pin, outcome, there, unwanted)
+    left_out = [patch for patch in series if patch.name in outcome.left_out]
+    left_out.sort(key=lambda patch: [*Severity, None].index(patch.severity))
+    missing = _fit.wrong_output([patch for patch in series if patch not in there])
+    steps = _shortfall(target, pin, outcome, left_out, missing)
+    steps += [f"The {better}."] if better else []
+    steps += _next_steps(args, pin, outcome, there, unwanted)
     fields = {
         "pin": pin.version,
         "applied": outcome.changed,
         "already_applied": outcome.unchanged,
         "still_applied": [patch.name for patch in unwanted],
+        "left_out": [
+            {"name": p.name, "severity": p.severity, "detail": outcome.left_out[p.name]}
+            for p in left_out
+        ],
+        "missing_wrong_output_fixes": missing,
+        "files_left_out": outcome.files_left_out,
+        "taken_off": outcome.taken_off,
     }
     report = _outcome_report(target, outcome, args.dry_run, rows, fields)
     return replace(report, lines=[*report.lines, "", *steps])
+
+
+def _shortfall(
+    target: Target,
+    pin: Pin,
+    outcome: Outcome,
+    left_out: Sequence[Patch],
+    missing: Sequence[str],
+) -> list[str]:
+    """Say what the tree goes without, the worst first."""
+    lines = []
+    if left_out:
+        rows = [
+            (
+                " ",
+                p.severity.value if p.severity else "",
+                p.name,
+                outcome.left_out[p.name],
+            )
+            for p in left_out
+        ]
+        lines += ["Left out, the worst first:", *columns(rows), ""]
+    if missing:
+        lines.append(f"These fixes for wrong output are not on: {', '.join(missing)}.")
+    if assumed := _fit.taken_as_fixed(target.version(), pin):
+        lines.append(
+            f"This vLLM is older than {pin.version}, whose series has no need of these "
+            f"fixes for wrong output: {', '.join(assumed)}."
+        )
+    if files := outcome.files_left_out:
+        tops = " and ".join(sorted({path.partition("/")[0] for path in files}))
+        lines.append(
+            f"Changes to {tops} were left out: this checkout lacks {len(files)} of "
+            "their files, or has other text there. --json lists them."
+        )
+    return lines
 
 
 def _next_steps(
@@ -148,7 +253,7 @@ def revert(args: Namespace) -> Report:
         if isinstance(tree, Install) and not only:
             outcome = tree.revert(dry_run=args.dry_run, force=args.force)
         else:
-            pin = _pin(args, target, tree)
+            pin = _pin(args, "revert", tree)
             series = read_series(pin)
             going = named(series, only)
             if isinstance(tree, Install):
@@ -182,7 +287,7 @@ def _outcome_report(
 
 def status(args: Namespace) -> Report:
     with _opened(args) as (target, tree):
-        pin = _pin(args, target, tree)
+        pin = _pin(args, "status", tree)
         verdicts = tree.status(pin, *_patches(pin, args)).verdicts
     if tree.interrupted:
         note("a run was cut short: `kvpatch apply` or `kvpatch revert` puts it right")

@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.installer.installed import Entry, InstalledFiles, Record, sha256
 from kvpatch.installer.outcome import Outcome
 from kvpatch.installer.sandbox import Files, Sandbox, read_file, sandbox
-from kvpatch.installer.survey import State, Survey, refuse_needed, survey
+from kvpatch.installer.survey import State, Survey, _Misfit, refuse_needed, survey
 from kvpatch.pins import Pin
 from kvpatch.series import Patch, all_names, closure, named
 
@@ -20,6 +21,19 @@ class Install(InstalledFiles):
     ) -> Survey:
         with sandbox(pin, series) as box:
             return self._survey_now(box, wanted)
+
+    def _survey_unpatched(self, pin: Pin, series: Sequence[Patch]) -> Survey:
+        """Judge the series on the files as they were before any `apply`."""
+        with sandbox(pin, series) as box:
+            return self._survey(box, self._originals(box), series)[1]
+
+    def _foresee(self, pin: Pin, series: Sequence[Patch]) -> Survey:
+        """Judge as `apply --what-fits` would, which starts from the originals."""
+        found = self.status(pin, series, []).found
+        return replace(self._survey_unpatched(pin, series), found=found)
+
+    def _originals(self, box: Sandbox) -> Files:
+        return self._read(box) | {path: self._original(path) for path in self.ours}
 
     def _survey_now(self, box: Sandbox, wanted: Sequence[Patch]) -> Survey:
         files = self._read(box)
@@ -56,16 +70,29 @@ class Install(InstalledFiles):
         *,
         dry_run: bool = False,
         force: bool = False,
+        what_fits: bool = False,
     ) -> Outcome:
         with sandbox(pin, series) as box:
             found = self._survey_now(box, series).found
             wanted = closure(series, [*self._earlier(series, found), *wanted])
+            left_out = {}
+            if what_fits:
+                plan = self._survey(box, self._originals(box), wanted)[1]
+                if not plan._nothing_fits:
+                    misfits = plan.having(State.CONFLICTING)
+                    left_out = {v.patch.name: v.detail for v in misfits}
+            wanted = [patch for patch in wanted if patch.name not in left_out]
             had = [patch.name for patch in wanted if patch.name in found]
             new = [patch.name for patch in wanted if patch.name not in found]
             if self.edited and new:
                 raise self._edited_error()
             files = [] if self.edited else self._set(box, wanted, dry_run, force)
-        return Outcome(new, had, files, [*found, *new])
+        there = [name for name in (*found, *new) if name not in left_out]
+        names = all_names(patch for patch in series if patch.name in there)
+        gone = [
+            n for n in (self.record.patches if self.record else ()) if n not in names
+        ]
+        return Outcome(new, had, files, there, left_out, taken_off=gone)
 
     def _earlier(self, series: Sequence[Patch], found: Collection[str]) -> list[Patch]:
         """Return the recorded patches; for an older series, those that replace them.
@@ -97,8 +124,7 @@ class Install(InstalledFiles):
                     f"{self.root} has an older series, or a run was cut short: "
                     "run `kvpatch apply` first",
                 )
-            originals = {path: self._original(path) for path in self.ours}
-            start = box.store(self._read(box) | originals)
+            start = box.store(self._originals(box))
             theirs = survey(box, start, [], checkout=False).found
             mine = [p for p in self._earlier(series, found) if p.name not in theirs]
             gone = [patch for patch in mine if patch in going]
@@ -116,13 +142,12 @@ class Install(InstalledFiles):
         self, box: Sandbox, wanted: Sequence[Patch], dry_run: bool, force: bool
     ) -> list[str]:
         """Make the files the originals plus `wanted`, and return those that change."""
-        now = self._read(box)
-        originals = now | {path: self._original(path) for path in self.ours}
+        now, originals = self._read(box), self._originals(box)
         start, plan = self._survey(box, originals, wanted)
         if not force:
             self._refuse_local_edits(box, plan, start, originals)
         for verdict in plan.having(State.CONFLICTING):
-            raise KvpatchError(
+            raise _Misfit(
                 Exit.CONFLICT,
                 f"{verdict.patch.name} {verdict.detail} in {self.root}: reinstall "
                 f"vLLM {box.pin.version}, or {self._way_round(plan)}",
@@ -147,9 +172,10 @@ class Install(InstalledFiles):
         return sorted(changes)
 
     def _way_round(self, plan: Survey) -> str:
-        skip = f"choose other patches with --only or `{plan.skip_option}`"
-        # The recorded patches come along, whatever the options say.
-        return f"run `kvpatch revert` and {skip}" if self.record else skip
+        if self.record and not plan._nothing_fits:
+            # --skip would not do: the recorded patches come along, whatever it says.
+            return "apply the rest with `--what-fits`"
+        return plan._ways_round
 
     def _refuse_local_edits(
         self, box: Sandbox, plan: Survey, start: str, originals: Files

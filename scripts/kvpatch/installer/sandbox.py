@@ -92,6 +92,8 @@ class Sandbox:
         return sorted(p for p in paths if not code_only or p.startswith("vllm/"))
 
     def added_by(self, patch: Patch) -> list[str]:
+        if b"\nnew file mode " not in patch.data:
+            return []
         summary = self.git("apply", "--summary", stdin=patch.data)
         return re.findall(r"(?m)^ create mode \d+ (.+)$", summary)
 
@@ -121,13 +123,15 @@ class Sandbox:
         reverse: bool = False,
         code_only: bool = False,
         three_way: bool = False,
+        without: Sequence[str] = (),
     ) -> Attempt:
         """Apply a patch to a tree: by context, and failing that by a merge."""
-        files = self._trees[tree]
-        own = tuple((p, files.get(p)) for p in self.paths(patch, code_only=code_only))
+        files, paths = self._trees[tree], self.paths(patch, code_only=code_only)
+        own = tuple((path, files.get(path)) for path in paths if path not in without)
         if not own:
             return Attempt(tree)
-        flags = ("-R",) * reverse + ("--include=vllm/*",) * code_only
+        flags = tuple(f"--exclude={path}" for path in without)
+        flags += ("-R",) * reverse + ("--include=vllm/*",) * code_only
         changed, attempt = self._try(patch, flags, own)
         if attempt.trouble and three_way:
             if patch in self.series:  # Any other is a commit of the checkout.

@@ -1,10 +1,11 @@
 """Judge by content which patches a tree has, and work out how to add the rest."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from kvpatch.errors import Exit, KvpatchError
+from kvpatch.fetch import _cached_sdist
 from kvpatch.installer.sandbox import Sandbox
 from kvpatch.series import Patch, dependents
 
@@ -22,6 +23,8 @@ class Verdict:
     tree: str
     """The tree once this patch and those before it are in, as far as they fit."""
     detail: str = ""
+    without: tuple[str, ...] = ()
+    """The patch's tests and docs that are left out."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Survey:
     """The tree with the applied patches taken out of vllm/."""
     found: Collection[str] = ()
     """Every patch of the series that the tree has, wanted or not."""
+    certain: bool = True
+    """False if what conflicts might yet fit by a merge, which was not tried."""
 
     def having(self, state: State) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.state is state]
@@ -43,8 +48,22 @@ class Survey:
         first = [p.name for p in patches if not _blocked_by(p, out)]
         return f"--skip {','.join(first)}"
 
+    @property
+    def _ways_round(self) -> str:
+        if self._nothing_fits:
+            return "choose other patches"
+        return f"apply the rest with `--what-fits` or `{self.skip_option}`"
+
+    @property
+    def _nothing_fits(self) -> bool:
+        return all(verdict.state is State.CONFLICTING for verdict in self.verdicts)
+
     def names(self, state: State) -> list[str]:
         return [verdict.patch.name for verdict in self.having(state)]
+
+
+class _Misfit(KvpatchError):
+    """A patch that was asked for doesn't fit."""
 
 
 def refuse_needed(
@@ -61,17 +80,40 @@ def refuse_needed(
         )
 
 
-def survey(box: Sandbox, tree: str, wanted: Sequence[Patch], checkout: bool) -> Survey:
-    """Judge `wanted` on `tree`. A checkout takes tests and docs too, and merges."""
-    result = _survey(box, tree, wanted, checkout, three_way=False)
+def survey(
+    box: Sandbox,
+    tree: str,
+    wanted: Sequence[Patch],
+    checkout: bool,
+    *,
+    lacking: Collection[str] = (),
+    code_first: bool = False,
+    offline: bool = False,
+) -> Survey:
+    """Judge `wanted` on `tree`. A checkout takes tests and docs too, and merges.
+
+    It goes without those that it is `lacking`; with `code_first`, also without those
+    that conflict.
+    """
+    result = _survey(box, tree, wanted, checkout, lacking, False, False)
     if checkout and result.having(State.CONFLICTING):
         # Only now, since a merge may have to download the release.
-        result = _survey(box, tree, wanted, checkout, three_way=True)
+        if offline and not (
+            _cached_sdist(box.pin.version).exists() or box._replay_series()
+        ):
+            return replace(result, certain=False)
+        result = _survey(box, tree, wanted, checkout, lacking, True, code_first)
     return result
 
 
 def _survey(
-    box: Sandbox, tree: str, wanted: Sequence[Patch], checkout: bool, three_way: bool
+    box: Sandbox,
+    tree: str,
+    wanted: Sequence[Patch],
+    checkout: bool,
+    lacking: Collection[str],
+    three_way: bool,
+    code_first: bool,
 ) -> Survey:
     # A later patch may rewrite an earlier one's lines, so peel from the top.
     applied, bare = set(), tree
@@ -84,19 +126,29 @@ def _survey(
     verdicts: list[Verdict] = []
     conflicting: set[str] = set()
     for patch in wanted:
-        state, detail = State.APPLIED, ""
+        state, detail, without = State.APPLIED, "", []
         if patch.name not in applied:
             detail = _blocked_by(patch, conflicting)
-            if not detail:
+            without = [path for path in box.paths(patch) if path in lacking]
+            while not detail:
                 attempt = box.attempt(
-                    tree, patch, code_only=not checkout, three_way=three_way
+                    tree,
+                    patch,
+                    code_only=not checkout,
+                    three_way=three_way,
+                    without=without,
                 )
-                tree = attempt.tree or tree
-                detail = "" if attempt.tree else f"does not fit {attempt.trouble}"
+                if attempt.tree:
+                    tree = attempt.tree
+                    break
+                if code_first and not attempt.trouble.startswith("vllm/"):
+                    without.append(attempt.trouble)
+                else:
+                    detail = f"does not fit {attempt.trouble}"
             state = State.CONFLICTING if detail else State.ABSENT
         if detail:
             conflicting.add(patch.name)
-        verdicts.append(Verdict(patch, state, tree, detail))
+        verdicts.append(Verdict(patch, state, tree, detail, tuple(without)))
     return Survey(verdicts, bare, applied)
 
 

@@ -2,16 +2,12 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 
-from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.installer.checkout import Checkout
-from kvpatch.installer.install import Install
-from kvpatch.pins import Pin, get_pin
-from kvpatch.prober import verdict
+from kvpatch.errors import Exit, note
+from kvpatch.prober import _cure, verdict
 from kvpatch.prober.check import Finding, run_probes, select_probes
-from kvpatch.probes.registry import Kind, Probe, Result
-from kvpatch.report import Report, about, columns, command_for, title
+from kvpatch.probes.registry import Kind, Result
+from kvpatch.report import Report, about, columns, title
 from kvpatch.series import Severity
 from kvpatch.target import Target, find_target
 
@@ -21,32 +17,6 @@ def check(args: Namespace) -> Report:
     probes = select_probes(args.only)
     note(f"running {len(probes)} probes with {target.python}")
     return check_report(args, target, run_probes(target, probes, args.timeout))
-
-
-def _series_for(target: Target) -> Pin:
-    """Prefer the series that is applied, which a cure must not swap for another."""
-    with suppress(KvpatchError, OSError):  # `apply` reports a damaged record.
-        tree = Checkout(target) if target.is_checkout else Install(target)
-        if version := tree.recorded_pin():
-            return get_pin(version)
-    return verdict.nearest_pin(target.version())
-
-
-def _cure(
-    args: Namespace, target: Target, pin: Pin, faults: Sequence[Probe]
-) -> tuple[str | None, list[str]]:
-    """Return the command that cures the faults, and the lines that give it."""
-    cured, options = verdict.cure_options(pin, faults)
-    try:
-        target.pin()
-    except KvpatchError:
-        options += ["--pin", pin.version]
-    command = command_for(args, "apply", *options) if cured else None
-    share = "them" if cured == faults else f"{len(cured)} of the {len(faults)}"
-    lines = [f"To cure {share}: {command}"] if command else []
-    if left := [probe.name for probe in faults if probe not in cured]:
-        lines.append(f"The series for {pin.version} doesn't cure: {', '.join(left)}")
-    return command, lines
 
 
 def _unknown_lines(target: Target, findings: Sequence[Finding]) -> list[str]:
@@ -87,10 +57,9 @@ def check_report(
     args: Namespace, target: Target, findings: Sequence[Finding]
 ) -> Report:
     """Lead with a verdict, then give each finding, the worst first."""
-    pin = _series_for(target)
-    severities = verdict.severities_near(pin)
     faults = verdict.faults_in(findings)
-    cure, cure_lines = _cure(args, target, pin, faults)
+    pin, cure, cure_lines = _cure.advise(args, target, faults)
+    severities = verdict.severities_near(pin)
     summary = verdict.harm_lines(faults, severities) + cure_lines
     summary += _unknown_lines(target, findings)
     summary = summary or ["No fault found."]

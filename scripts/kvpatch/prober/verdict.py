@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from kvpatch.pins import Pin, all_pins, pins_near, release_number
+from kvpatch.pins import Pin, pins_near
+from kvpatch.pins import nearest_pin as nearest_pin
 from kvpatch.prober.check import Finding
 from kvpatch.probes.registry import Kind, Probe, Result
-from kvpatch.series import Severity, all_names, named, read_series
+from kvpatch.series import Patch, Severity, all_names, named, read_series
 
 _HARM = {
     Severity.WRONG_OUTPUT: "Wrong output, with no error",
@@ -35,15 +36,6 @@ def severity_of(
     return _worst(map(severities.get, probe.patches))
 
 
-def nearest_pin(version: str | None) -> Pin:
-    """Return the newest pin up to this version, or else the oldest."""
-    pins = sorted(all_pins(), key=lambda pin: release_number(pin.version))
-    number = release_number(version or "")
-    if number[:2] <= [0, 1]:  # A build that saw no tag calls itself 0.1.devN.
-        return pins[-1]
-    return [pins[0], *(p for p in pins if release_number(p.version) <= number)][-1]
-
-
 def faults_in(findings: Iterable[Finding]) -> list[Probe]:
     present = (f.probe for f in findings if f.result is Result.PRESENT)
     return [probe for probe in present if probe.kind is Kind.FAULT]
@@ -67,12 +59,18 @@ def harm_lines(
     return lines
 
 
+def _curing(series: Sequence[Patch], probe: Probe) -> list[Patch]:
+    """Of the patches that replace a name, the fixes are the cure if there are any."""
+    heirs = [named(series, [name]) for name in probe.patches]
+    return [p for its in heirs for p in [h for h in its if h.kind == "fix"] or its]
+
+
 def cure_options(pin: Pin, faults: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
     """Return the faults that the pin's series cures, and the options for `apply`."""
     series = read_series(pin)
     cured = [probe for probe in faults if all_names(series) >= set(probe.patches)]
-    patches = named(series, [name for probe in cured for name in probe.patches])
-    features = ",".join(patch.name for patch in patches if patch.kind == "feature")
+    patches = [patch for probe in cured for patch in _curing(series, probe)]
+    features = ",".join(p.name for p in series if p in patches and p.kind == "feature")
     return cured, ["--fixes", *(["--only", features] if features else [])]
 
 

@@ -41,6 +41,7 @@ def isolate(patch, folder):
     patch.setenv("GIT_CONFIG_GLOBAL", str(folder / "gitconfig"))
     patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     patch.setenv("PIP_CONFIG_FILE", os.devnull)
+    patch.setenv("PIP_NO_INDEX", "1")
 
 
 @pytest.fixture(scope="session")

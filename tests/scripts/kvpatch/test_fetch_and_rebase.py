@@ -32,6 +32,7 @@ def publish(home, monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}/"
     monkeypatch.setenv("PIP_INDEX_URL", url)
+    monkeypatch.delenv("PIP_NO_INDEX")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
     def add(version, data):
@@ -110,6 +111,7 @@ def test_no_network_says_where_to_put_the_file(kvpatch, cached, monkeypatch):
         refusing.bind(("127.0.0.1", 0))
         port = refusing.getsockname()[1]
         monkeypatch.setenv("PIP_INDEX_URL", f"http://me:hush@127.0.0.1:{port}/")
+        monkeypatch.delenv("PIP_NO_INDEX")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         run = kvpatch("fetch")
     assert run.code == Exit.ENVIRONMENT
