@@ -10,6 +10,7 @@ from kvpatch.advise import launch, reach
 from kvpatch.advise.commands import named_model
 from kvpatch.advise.job import Job
 from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.prober import _scheduler
 from kvpatch.prober import commands as prober
 from kvpatch.prober.check import run_probes, select_probes
 from kvpatch.probes.registry import Kind
@@ -26,6 +27,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="the PATH, when a MODEL stands in its place: a folder, a config.json or "
         "a name on the hub. Faults that it can't reach with its flags are set aside",
+    )
+    command.add_argument(
+        "--scheduler-cls",
+        metavar="MODULE.CLASS",
+        help="probe this scheduler, such as a platform plugin's, instead of vLLM's "
+        "(default: the one in the flags of vllm serve)",
     )
 
 
@@ -63,8 +70,13 @@ def check(args: argparse.Namespace) -> Report:
             note(f"no fault is set aside: {error}")
             found = {"layout": None, "lacks": []}
     note(f"running {len(probes)} probes with {target.python}")
+    args.scheduler_cls = (
+        getattr(args, "scheduler_cls", None)
+        or found.get("scheduler_cls")  # Which --config may give.
+        or _scheduler.in_flags(args.serve_flags or [])
+    )
     reachable, aside = [], {}
-    for finding in run_probes(target, probes, args.timeout):
+    for finding in run_probes(target, probes, args.timeout, args.scheduler_cls):
         need = reach.missing(finding.probe.name, found["lacks"])
         if need and finding.probe.kind is Kind.FAULT and not finding.as_patched:
             aside[finding.probe.name] = need

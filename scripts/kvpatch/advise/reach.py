@@ -4,70 +4,27 @@ from collections.abc import Collection
 from typing import Any
 
 from kvpatch.advise import description
+from kvpatch.probes import PROBES
+from kvpatch.probes._needs import (
+    CACHING,
+    CHUNKED,
+    CONNECTOR,
+    DCP,
+    DRAFT_KV,
+    DRAFTER,
+    EVENTS,
+    MAMBA,
+    MLA,
+    OVERLAP,
+    PARTIAL,
+    PRIORITY,
+    TWO_FULL,
+    WINDOW,
+)
 from kvpatch.sim import Layout
 
-CACHING = "prefix caching"
-PARTIAL = "hits inside a block"
-MAMBA = "Mamba layers"
-WINDOW = "a sliding window"
-CHUNKED = "chunked-local attention"
-MLA = "MLA layers"
-TWO_FULL = "two full-attention groups"
-DRAFTER = "speculative decoding"
-DRAFT_KV = "an EAGLE, MTP or DFlash drafter"
-CONNECTOR = "a KV connector"
-DCP = "decode context parallelism"
-PRIORITY = "priority scheduling"
-OVERLAP = "async scheduling"
-EVENTS = "KV events"
-
-# What a probe's fault needs at the least. A probe that isn't here is never set aside,
-# and a condition is here only if the fault's code can't run without it.
-NEEDS: dict[str, tuple[str, ...]] = {
-    "per-group-dcp": (CONNECTOR, DCP),
-    "connector-lagging-full": (CONNECTOR,),
-    "connector-lagging-window": (CONNECTOR, WINDOW),
-    "sync-load-overdraws-pool": (CONNECTOR, MAMBA),
-    "dflash-unloaded-pages": (CONNECTOR, DRAFT_KV),
-    "mooncake-fine-window": (CONNECTOR, WINDOW),
-    "offload-stores-reallocated": (CONNECTOR,),
-    "load-reserves-no-window": (CONNECTOR,),
-    "load-reserves-no-drafts": (CONNECTOR, DRAFTER),
-    "same-step-copy": (CACHING, PARTIAL),
-    "copy-assumes-block-major": (CACHING, PARTIAL),
-    "mamba-wrong-state": (CACHING, MAMBA),
-    "mamba-lost-hit": (CACHING, MAMBA),
-    "mamba-stale-key-async": (CACHING, MAMBA, OVERLAP),
-    "mamba-stale-key-mtp": (CACHING, MAMBA, DRAFT_KV),
-    "eagle-window-unverified": (CACHING, WINDOW, DRAFT_KV),
-    "window-hit-too-short": (CACHING, WINDOW, DRAFT_KV),
-    "resend-misses-state": (CACHING, MAMBA),
-    "eagle-resend-misses-state": (CACHING, MAMBA, DRAFT_KV),
-    "untruncated-full-group": (CACHING, TWO_FULL),
-    "order-dependent-hit": (CACHING, TWO_FULL),
-    "partial-hit-events": (CACHING, PARTIAL, EVENTS),
-    "partial-hit-stall": (CACHING, PARTIAL),
-    "lookahead-stall": (DRAFT_KV,),
-    "chunked-local-assert": (CHUNKED,),
-    "chunk-not-multiple-of-block": (CHUNKED,),
-    "chunked-local-with-dcp": (CHUNKED, DCP),
-    "priority-blocks-parked-load": (CONNECTOR, PRIORITY),
-    "small-budget-stalls-prefill": (CACHING, MAMBA),
-    "smallest-pool-lacks-async-state": (CACHING, MAMBA, OVERLAP),
-    "smallest-pool-lacks-partial-state": (CACHING, MAMBA, OVERLAP),
-    "merge-drops-quant-mode": (MLA,),
-    "merge-drops-mla-fields": (MLA,),
-    "promote-two-windows": (DRAFTER,),
-    "promote-empty-page": (MLA,),
-    "packed-layers-lost": (DRAFTER,),
-    "deepseek-drafter-lost": (MLA, DRAFTER),
-    "invalid-page-accepted": (MLA,),
-    "preempted-step-cached": (CACHING, PRIORITY),
-    "deferred-free-preempts-all": (CONNECTOR, OVERLAP),
-    "mamba-states-pile-up": (MAMBA, OVERLAP),
-    "clipped-draft-padding": (MAMBA, DRAFTER),
-    "streaming-stale-key": (CACHING,),
-}
+NEEDS = {probe.name: probe.needs for probe in PROBES if probe.needs}
+"""A probe that isn't here is never set aside."""
 
 
 def missing(probe: str, lacking: Collection[str]) -> str | None:

@@ -21,4 +21,8 @@ def _survey(job: Job) -> dict[str, Any]:
     drafter = config.speculative_config
     has_draft_model = drafter and drafter.method not in model.DRAFTERS_WITH_NO_MODEL
     lacking = reach.lacks(layout, args, config.model_config.use_mla, has_draft_model)
-    return {"layout": description.groups_text(layout.groups), "lacks": lacking}
+    return {
+        "layout": description.groups_text(layout.groups),
+        "lacks": lacking,
+        "scheduler_cls": args.scheduler_cls,
+    }

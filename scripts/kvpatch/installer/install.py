@@ -175,7 +175,9 @@ class Install(InstalledFiles):
         if self.record and not plan._nothing_fits:
             # --skip would not do: the recorded patches come along, whatever it says.
             return "apply the rest with `--what-fits`"
-        return plan._ways_round
+        if plan._nothing_fits:
+            return "choose other patches with --only"
+        return f"choose with --only, or {plan._ways_round}"
 
     def _refuse_local_edits(
         self, box: Sandbox, plan: Survey, start: str, originals: Files

@@ -13,6 +13,7 @@ from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import all_pins
 from kvpatch.probes import PROBES
 from kvpatch.probes.registry import Kind, Probe, Result
+from kvpatch.probes.runner import _SCHEDULER_VARIABLE
 from kvpatch.series import all_names, named, read_series
 from kvpatch.target import Target
 
@@ -55,10 +56,18 @@ def select_probes(names: Sequence[str]) -> list[Probe]:
 
 
 def run_probes(
-    target: Target, probes: Sequence[Probe], timeout: float = TIMEOUT_SECONDS
+    target: Target,
+    probes: Sequence[Probe],
+    timeout: float = TIMEOUT_SECONDS,
+    scheduler_cls: str | None = None,
 ) -> list[Finding]:
     # vLLM's own variables, such as a retention interval, would change the answers.
     env = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_")}
+    env[_SCHEDULER_VARIABLE] = scheduler_cls or ""
+    if path := env.get("PYTHONPATH"):  # The probes run in another folder.
+        env["PYTHONPATH"] = os.pathsep.join(
+            map(os.path.abspath, path.split(os.pathsep))
+        )
     with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
         report = Path(folder, "report")
         report.touch()

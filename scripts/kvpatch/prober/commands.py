@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from kvpatch.errors import Exit, note
-from kvpatch.prober import _cure, verdict
+from kvpatch.prober import _cure, _scheduler, verdict
 from kvpatch.prober.check import Finding, run_probes, select_probes
 from kvpatch.probes.registry import Kind, Result
 from kvpatch.report import Report, about, columns, title
@@ -16,7 +16,10 @@ def check(args: Namespace) -> Report:
     target = find_target(args.path, args.python)
     probes = select_probes(args.only)
     note(f"running {len(probes)} probes with {target.python}")
-    return check_report(args, target, run_probes(target, probes, args.timeout))
+    scheduler_cls = getattr(args, "scheduler_cls", None)
+    return check_report(
+        args, target, run_probes(target, probes, args.timeout, scheduler_cls)
+    )
 
 
 def _unknown_lines(target: Target, findings: Sequence[Finding]) -> list[str]:
@@ -63,6 +66,8 @@ def check_report(
     summary = verdict.harm_lines(faults, severities) + cure_lines
     summary += _unknown_lines(target, findings)
     summary = summary or ["No fault found."]
+    scheduler_cls = getattr(args, "scheduler_cls", None)
+    summary += _scheduler.lines(target, scheduler_cls)
 
     def rank(finding: Finding) -> tuple[Kind, bool, int]:
         severity = verdict.severity_of(finding.probe, severities)
@@ -86,5 +91,10 @@ def check_report(
         }
         for finding in findings
     ]
-    fields = {"verdict": summary, "cure": cure, "probes": probed}
+    fields = {
+        "verdict": summary,
+        "cure": cure,
+        "scheduler_cls": scheduler_cls,
+        "probes": probed,
+    }
     return Report(lines, about(target) | fields, code)

@@ -33,7 +33,7 @@ def severities_near(pin: Pin) -> dict[str, Severity | None]:
 def severity_of(
     probe: Probe, severities: Mapping[str, Severity | None]
 ) -> Severity | None:
-    return _worst(map(severities.get, probe.patches))
+    return probe.severity or _worst(map(severities.get, probe.patches))
 
 
 def faults_in(findings: Iterable[Finding]) -> list[Probe]:

@@ -3,14 +3,24 @@
 import inspect
 from unittest import mock
 
+from kvpatch.probes._needs import (
+    CONNECTOR,
+    DCP,
+    DRAFT_KV,
+    DRAFTER,
+    MAMBA,
+    PRIORITY,
+    WINDOW,
+)
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.series import Severity
 from kvpatch.sim import Group, traits
 from kvpatch.sim.capabilities import has_field, vllm
 from kvpatch.sim.connectors import mooncake, simple_offload
 
 
-@probe(Kind.FAULT, "truncate-full-groups")
+@probe(Kind.FAULT, "truncate-full-groups", needs=(CONNECTOR, DCP))
 def per_group_dcp() -> Seen:
     """The per-group lookup that connectors use ignores DCP."""
     engine = Subject(full(16), mamba(32), dcp=2)
@@ -24,7 +34,7 @@ def per_group_dcp() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "connector-lagging-full")
+@probe(Kind.FAULT, "connector-lagging-full", needs=(CONNECTOR,))
 def connector_lagging_full() -> Seen:
     """The connector lookup trusts the first full-attention group alone."""
     engine = Subject(full(16), full(32), mamba(32))
@@ -36,7 +46,12 @@ def connector_lagging_full() -> Seen:
     return hit > 32, f"a local hit of {hit} tokens, of which one group holds 32"
 
 
-@probe(Kind.FAULT, "connector-partial-hits")
+@probe(
+    Kind.FAULT,
+    "connector-partial-hits",
+    needs=(CONNECTOR, WINDOW),
+    severity=Severity.CRASH,
+)
 def connector_lagging_window() -> Seen:
     """The scheduler asserts when a connector extends a partial hit whose sliding
     window was evicted."""
@@ -52,7 +67,7 @@ def connector_lagging_window() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "mamba-sync-load-blocks")
+@probe(Kind.FAULT, "mamba-sync-load-blocks", needs=(CONNECTOR, MAMBA))
 def sync_load_overdraws_pool() -> Seen:
     """A synchronous load into a nearly full pool stops the engine."""
 
@@ -69,7 +84,7 @@ def sync_load_overdraws_pool() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "dflash-unloaded-pages")
+@probe(Kind.FAULT, "dflash-unloaded-pages", needs=(CONNECTOR, DRAFT_KV))
 def dflash_unloaded_pages() -> Seen:
     """DFlash pages that a load never wrote are cached: wrong draft KV."""
     if not traits.dflash:
@@ -89,7 +104,7 @@ def dflash_unloaded_pages() -> Seen:
     return cached[0] < loaded, f"loaded from token {loaded}, cached from {cached[0]}"
 
 
-@probe(Kind.FAULT, "mooncake-hit-gate")
+@probe(Kind.FAULT, "mooncake-hit-gate", needs=(CONNECTOR, WINDOW))
 def mooncake_fine_window() -> Seen:
     """With Mamba, a sliding window and a finer unit, Mooncake's lookup asserts or
     disagrees with core's."""
@@ -119,7 +134,7 @@ def mooncake_fine_window() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "offload-stale-blocks")
+@probe(Kind.FAULT, "offload-stale-blocks", needs=(CONNECTOR,))
 def offload_stores_reallocated() -> Seen:
     """Simple CPU offload stores a block that has left a sliding window and now
     belongs to another request."""
@@ -156,7 +171,7 @@ def _reserves_too_little(engine: Subject, loaded: int, rest: int, drafts: int) -
     )
 
 
-@probe(Kind.FAULT, "async-load-reservation")
+@probe(Kind.FAULT, "async-load-reservation", needs=(CONNECTOR,))
 def load_reserves_no_window() -> Seen:
     """A long asynchronous load reserves no sliding-window blocks to resume with, so
     two of them can stall the engine."""
@@ -164,7 +179,7 @@ def load_reserves_no_window() -> Seen:
     return _reserves_too_little(engine, loaded=800, rest=64, drafts=0)
 
 
-@probe(Kind.FAULT, "async-load-reservation")
+@probe(Kind.FAULT, "async-load-reservation", needs=(CONNECTOR, DRAFTER))
 def load_reserves_no_drafts() -> Seen:
     """An asynchronous load reserves no slots for the drafter, so two of them can
     stall the engine."""
@@ -225,7 +240,7 @@ def mooncake_saves_reused_block() -> Seen:
     return twice > 0, f"a save lists {twice} blocks at two positions"
 
 
-@probe(Kind.FAULT, "parked-load-priority")
+@probe(Kind.FAULT, "parked-load-priority", needs=(CONNECTOR, PRIORITY))
 def priority_blocks_parked_load() -> Seen:
     """With priority scheduling, a request that outranks a finished load and has no
     room beside it stalls the engine."""

@@ -2,12 +2,24 @@
 
 from typing import Any
 
+from kvpatch.probes._needs import (
+    CACHING,
+    CHUNKED,
+    DRAFT_KV,
+    EVENTS,
+    MAMBA,
+    OVERLAP,
+    PARTIAL,
+    TWO_FULL,
+    WINDOW,
+)
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.series import Severity
 from kvpatch.sim import Group, Stalled, traits
 
 
-@probe(Kind.FAULT, "same-step-page-copy")
+@probe(Kind.FAULT, "same-step-page-copy", needs=(CACHING, PARTIAL))
 def same_step_copy() -> Seen:
     """A request copies a page that the same step has yet to write: wrong KV."""
     engine = Subject(full(816), mamba(816), unit=16, retention=0)
@@ -22,7 +34,7 @@ def same_step_copy() -> Seen:
     ), f"{len(chained)} of {len(copies)} copies read another's result"
 
 
-@probe(Kind.FAULT, "kv-outermost-copy")
+@probe(Kind.FAULT, "kv-outermost-copy", needs=(CACHING, PARTIAL))
 def copy_assumes_block_major() -> Seen:
     """The copy for a partial hit moves other blocks' bytes if a backend keeps K and
     V outermost: wrong KV."""
@@ -44,7 +56,7 @@ def copy_assumes_block_major() -> Seen:
     return not right, f"the copy is {'right' if right else 'wrong'}"
 
 
-@probe(Kind.FAULT, "mamba-split-grid")
+@probe(Kind.FAULT, "mamba-split-grid", needs=(CACHING, MAMBA))
 def mamba_wrong_state() -> Seen:
     """Beside a group of smaller pages, Mamba caches a state under the wrong
     position: wrong KV."""
@@ -56,7 +68,9 @@ def mamba_wrong_state() -> Seen:
     return bool(wrong), f"hits at {sorted(hits)}, states at {sorted(engine.chunk_ends)}"
 
 
-@probe(Kind.FAULT, "mamba-split-grid")
+@probe(
+    Kind.FAULT, "mamba-split-grid", needs=(CACHING, MAMBA), severity=Severity.LOST_HITS
+)
 def mamba_lost_hit() -> Seen:
     """With pages of two sizes, Mamba keeps no state where every group can hit."""
     engine = Subject(full(16), mamba(32))
@@ -66,7 +80,7 @@ def mamba_lost_hit() -> Seen:
     return hit < 64 or not sound, f"64 shared tokens hit {hit * sound} valid ones"
 
 
-@probe(Kind.FAULT, "mamba-stale-state")
+@probe(Kind.FAULT, "mamba-stale-state", needs=(CACHING, MAMBA, OVERLAP))
 def mamba_stale_key_async() -> Seen:
     """With async scheduling, a Mamba state that decode has advanced is cached as
     the prompt's: wrong KV."""
@@ -84,7 +98,7 @@ def mamba_stale_key_async() -> Seen:
     return bool(stale), f"decode steps whose state was cached: {stale or 'none'}"
 
 
-@probe(Kind.FAULT, "mamba-stale-state")
+@probe(Kind.FAULT, "mamba-stale-state", needs=(CACHING, MAMBA, DRAFT_KV))
 def mamba_stale_key_mtp() -> Seen:
     """With multi-module MTP, a chunk that ends just past a checkpoint has its Mamba
     state cached as the checkpoint's: wrong KV."""
@@ -103,7 +117,7 @@ def mamba_stale_key_mtp() -> Seen:
     return bool(wrong), min(wrong, default="each state is cached at its own position")
 
 
-@probe(Kind.FAULT, "eagle-drop-recheck")
+@probe(Kind.FAULT, "eagle-drop-recheck", needs=(CACHING, WINDOW, DRAFT_KV))
 def eagle_window_unverified() -> Seen:
     """When Mamba lowers a hit, a drafter's window resumes without the EAGLE drop:
     wrong draft KV."""
@@ -119,7 +133,7 @@ def eagle_window_unverified() -> Seen:
     return hit > 0, f"without the page that proves it, the hit is {hit}"
 
 
-@probe(Kind.FAULT, "window-hit-reach")
+@probe(Kind.FAULT, "window-hit-reach", needs=(CACHING, WINDOW, DRAFT_KV))
 def window_hit_too_short() -> Seen:
     """With multi-module MTP, a hit lacks a page that the manager retains below the
     window for a repeated prefill."""
@@ -146,20 +160,20 @@ def _resend_finds_a_state(length: int, least: int, **options: Any) -> Seen:
     return hit < least, f"{length} tokens resent with unit 4 hit {hit}"
 
 
-@probe(Kind.FAULT, "partial-hit-checkpoints")
+@probe(Kind.FAULT, "partial-hit-checkpoints", needs=(CACHING, MAMBA))
 def resend_misses_state() -> Seen:
     """A resent prompt whose length is a multiple of the unit finds no Mamba state
     near its end."""
     return _resend_finds_a_state(88, least=84)
 
 
-@probe(Kind.FAULT, "partial-hit-checkpoints")
+@probe(Kind.FAULT, "partial-hit-checkpoints", needs=(CACHING, MAMBA, DRAFT_KV))
 def eagle_resend_misses_state() -> Seen:
     """With EAGLE, no resent prompt finds a Mamba state near its end."""
     return _resend_finds_a_state(90, least=84, lookahead=1, eagle_drop=True)
 
 
-@probe(Kind.FAULT, "truncate-full-groups")
+@probe(Kind.FAULT, "truncate-full-groups", needs=(CACHING, TWO_FULL))
 def untruncated_full_group() -> Seen:
     """A second full-attention group keeps blocks past the hit, and the request
     writes into them: wrong KV."""
@@ -171,7 +185,7 @@ def untruncated_full_group() -> Seen:
     return max(held) > hit, f"a hit of {hit} tokens came with blocks for {held}"
 
 
-@probe(Kind.FAULT, "multi-group-hits")
+@probe(Kind.FAULT, "multi-group-hits", needs=(CACHING, TWO_FULL))
 def order_dependent_hit() -> Seen:
     """With two full-attention groups, the hit depends on their order."""
     hits = []
@@ -183,7 +197,7 @@ def order_dependent_hit() -> Seen:
     return hits[0] != hits[1], f"the two orders hit {hits[0]} and {hits[1]} tokens"
 
 
-@probe(Kind.FAULT, "partial-hit-events")
+@probe(Kind.FAULT, "partial-hit-events", needs=(CACHING, PARTIAL, EVENTS))
 def partial_hit_events() -> Seen:
     """A full KV-event report of a partial hit crashes, or names blocks that are
     not cached."""
@@ -204,7 +218,7 @@ def partial_hit_events() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "partial-hit-stall")
+@probe(Kind.FAULT, "partial-hit-stall", needs=(CACHING, PARTIAL))
 def partial_hit_stall() -> Seen:
     """A request that fits the pool cold waits forever once its prefix is cached."""
     engine = Subject(full(16), mamba(16), unit=4, num_blocks=6)
@@ -214,7 +228,7 @@ def partial_hit_stall() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "prompt-end-lookahead")
+@probe(Kind.FAULT, "prompt-end-lookahead", needs=(DRAFT_KV,))
 def lookahead_stall() -> Seen:
     """With multi-module MTP, a prompt that ends just past a page never finishes."""
     engine = Subject(full(32), mamba(32), unit=4, lookahead=3)
@@ -224,7 +238,7 @@ def lookahead_stall() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "chunked-local-block-size")
+@probe(Kind.FAULT, "chunked-local-block-size", needs=(CHUNKED,))
 def chunked_local_assert() -> Seen:
     """Chunked-local attention beside larger pages asserts on the first request."""
     try:

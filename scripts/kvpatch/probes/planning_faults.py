@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 from unittest import mock
 
+from kvpatch.probes._needs import CHUNKED, DCP, DRAFTER, MLA
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.probes.specs import attention, fp8, full, plan, sliding
 from kvpatch.sim import Layout, Simulator
@@ -46,14 +47,14 @@ def _lost_layers(layers: dict[str, Any]) -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "spec-merge-fields")
+@probe(Kind.FAULT, "spec-merge-fields", needs=(MLA,))
 def merge_drops_quant_mode() -> Seen:
     """Merging sliding-window MLA layers drops kv_quant_mode."""
     fields: dict[str, Any] = _DEEPSEEK | fp8() | {"cache_dtype_str": "fp8_ds_mla"}
     return _changed_fields(sliding(64, 128, mla=True, **fields))
 
 
-@probe(Kind.FAULT, "spec-merge-fields")
+@probe(Kind.FAULT, "spec-merge-fields", needs=(MLA,))
 def merge_drops_mla_fields() -> Seen:
     """Merging MLA layers drops fields such as the page alignment."""
     return _changed_fields(full(64, mla=True, head_size=512, alignment=576))
@@ -72,7 +73,7 @@ def scheduler_skips_zeroing() -> Seen:
     return not zeroes, f"the scheduler has needs_kv_cache_zeroing={zeroes}"
 
 
-@probe(Kind.FAULT, "safe-promotion")
+@probe(Kind.FAULT, "safe-promotion", needs=(DRAFTER,))
 def promote_two_windows() -> Seen:
     """Without the hybrid manager, a drafter with another window stops start-up."""
     _can_plan(hybrid=False)
@@ -86,7 +87,7 @@ def promote_two_windows() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "safe-promotion")
+@probe(Kind.FAULT, "safe-promotion", needs=(MLA,))
 def promote_empty_page() -> Seen:
     """Promotion gives a compressed layer a page of zero bytes, or crashes on it."""
     _can_plan(hybrid=False)
@@ -117,7 +118,7 @@ def stale_page_padding() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "group-every-layer")
+@probe(Kind.FAULT, "group-every-layer", needs=(DRAFTER,))
 def packed_layers_lost() -> Seen:
     """In a packed layout, a sliding drafter leaves layers in no group."""
     layers = {f"target{i}": full(16) if i % 2 else sliding(16, 128) for i in range(24)}
@@ -125,7 +126,7 @@ def packed_layers_lost() -> Seen:
     return _lost_layers(layers | drafter)
 
 
-@probe(Kind.FAULT, "group-every-layer")
+@probe(Kind.FAULT, "group-every-layer", needs=(MLA, DRAFTER))
 def deepseek_drafter_lost() -> Seen:
     """Beside DeepSeek-V4's layers, a GQA drafter lands in no group."""
     fields: dict[str, Any] = {"mla": True, **_DEEPSEEK}
@@ -139,7 +140,7 @@ def deepseek_drafter_lost() -> Seen:
     )
 
 
-@probe(Kind.FAULT, "refuse-invalid-plans")
+@probe(Kind.FAULT, "refuse-invalid-plans", needs=(MLA,))
 def invalid_page_accepted() -> Seen:
     """A block too small for one compressed state is planned, or asserts, instead
     of being refused."""
@@ -161,7 +162,7 @@ def _serve_chunked_local(page: int, dcp: int = 1) -> None:
     Simulator(layout, groups=groups).serve(range(600))
 
 
-@probe(Kind.FAULT, "chunked-local-refusal")
+@probe(Kind.FAULT, "chunked-local-refusal", needs=(CHUNKED,))
 def chunk_not_multiple_of_block() -> Seen:
     """A block size that doesn't divide Llama-4's attention chunk is not refused, and
     the attention backend asserts."""
@@ -182,7 +183,7 @@ def chunk_not_multiple_of_block() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "chunked-local-refusal")
+@probe(Kind.FAULT, "chunked-local-refusal", needs=(CHUNKED, DCP))
 def chunked_local_with_dcp() -> Seen:
     """Chunked-local attention with DCP asserts instead of being refused."""
     _serve_chunked_local(16)

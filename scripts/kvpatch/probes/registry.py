@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 
+from kvpatch.series import Severity
+
 
 class Kind(str, Enum):
     FAULT = "fault"
@@ -31,12 +33,21 @@ class Probe:
     patches: tuple[str, ...]
     """The patches that cure the fault or bring the feature."""
     run: Callable[[], Seen]
+    needs: tuple[str, ...] = ()
+    """What a deployment must have to reach the fault, from `_needs`."""
+    severity: Severity | None = None
+    """The fault's own, where its patch also mends something worse."""
 
 
 PROBES: list[Probe] = []
 
 
-def probe(kind: Kind, *patches: str) -> Callable[[Callable[[], Seen]], Probe]:
+def probe(
+    kind: Kind,
+    *patches: str,
+    needs: tuple[str, ...] = (),
+    severity: Severity | None = None,
+) -> Callable[[Callable[[], Seen]], Probe]:
     """Register a function, which gives the probe its name and its summary.
 
     Any exception that the function lets out means "unknown".
@@ -44,9 +55,8 @@ def probe(kind: Kind, *patches: str) -> Callable[[Callable[[], Seen]], Probe]:
 
     def register(run: Callable[[], Seen]) -> Probe:
         summary = " ".join((inspect.getdoc(run) or "").partition("\n\n")[0].split())
-        PROBES.append(
-            Probe(run.__name__.replace("_", "-"), kind, summary, patches, run)
-        )
+        name = run.__name__.replace("_", "-")
+        PROBES.append(Probe(name, kind, summary, patches, run, needs, severity))
         return PROBES[-1]
 
     return register

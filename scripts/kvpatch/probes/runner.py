@@ -2,11 +2,15 @@
 
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from kvpatch.probes import PROBES
 from kvpatch.probes.registry import Result, describe
+
+_SCHEDULER_VARIABLE = "KVPATCH_SCHEDULER_CLS"
 
 
 def _import_vllm(root: Path) -> None:
@@ -19,8 +23,26 @@ def _import_vllm(root: Path) -> None:
     spec.loader.exec_module(module)
 
 
+def _use_scheduler(name: str) -> None:
+    """Make it the class of every probe that doesn't need one of its own."""
+    config = importlib.import_module("vllm.config").SchedulerConfig
+    usual = config.get_scheduler_cls
+    module, _, attribute = name.rpartition(".")
+    try:
+        chosen = getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        sys.exit(f"can't import the scheduler class {name} ({describe(error)})")
+
+    def get_scheduler_cls(self: Any) -> Any:
+        return usual(self) if self.scheduler_cls else chosen
+
+    config.get_scheduler_cls = get_scheduler_cls
+
+
 def main(root: str, report: str, *names: str) -> None:
     _import_vllm(Path(root))
+    if scheduler_cls := os.environ.get(_SCHEDULER_VARIABLE):
+        _use_scheduler(scheduler_cls)
     with open(report, "w") as out:
         for probe in PROBES:
             if probe.name not in names:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from kvpatch.probes._needs import CACHING, CONNECTOR, DRAFTER, MAMBA, OVERLAP, PRIORITY
 from kvpatch.probes.registry import Kind, Seen, probe, require
 from kvpatch.probes.subject import OTHER, Subject, full, mamba
 from kvpatch.sim import Group, Stalled, min_blocks
 from kvpatch.sim.simulator import REPLY_TOKEN
 
 
-@probe(Kind.FAULT, "preempted-step-blocks")
+@probe(Kind.FAULT, "preempted-step-blocks", needs=(CACHING, PRIORITY))
 def preempted_step_cached() -> Seen:
     """With priority scheduling, blocks stay cached for a step that was taken back
     and never wrote them: wrong KV."""
@@ -29,7 +30,7 @@ def preempted_step_cached() -> Seen:
     return hit > written, f"{written} written tokens hit {hit}"
 
 
-@probe(Kind.FAULT, "deferred-free-preemption")
+@probe(Kind.FAULT, "deferred-free-preemption", needs=(CONNECTOR, OVERLAP))
 def deferred_free_preempts_all() -> Seen:
     """With async scheduling and a KV consumer, a full pool preempts every request."""
     engine = Subject(full(16), num_blocks=3, async_scheduling=True)
@@ -42,7 +43,7 @@ def deferred_free_preempts_all() -> Seen:
     return preempted == 2, f"{preempted} of 2 requests were preempted"
 
 
-@probe(Kind.FAULT, "mamba-free-old-states")
+@probe(Kind.FAULT, "mamba-free-old-states", needs=(MAMBA, OVERLAP))
 def mamba_states_pile_up() -> Seen:
     """With async scheduling, a prefill holds one Mamba state for each of its chunks."""
     engine = Subject(full(16), mamba(16), async_scheduling=True, max_batched_tokens=32)
@@ -54,7 +55,7 @@ def mamba_states_pile_up() -> Seen:
     return held > 3, f"{held} states are held after 10 chunks"
 
 
-@probe(Kind.FAULT, "clipped-spec-padding")
+@probe(Kind.FAULT, "clipped-spec-padding", needs=(MAMBA, DRAFTER))
 def clipped_draft_padding() -> Seen:
     """The Mamba split clips a padded decode row, which then has more draft tokens
     than positions."""
@@ -71,7 +72,7 @@ def clipped_draft_padding() -> Seen:
     return drafts >= positions, f"a row of {positions} has {drafts} draft tokens"
 
 
-@probe(Kind.FAULT, "streaming-stale-hash")
+@probe(Kind.FAULT, "streaming-stale-hash", needs=(CACHING,))
 def streaming_stale_key() -> Seen:
     """Streaming input is cached under the key of the sampled token that it replaced:
     wrong KV."""
@@ -89,7 +90,7 @@ def streaming_stale_key() -> Seen:
     return hit > 0, f"a prompt with the replaced token hits {hit}"
 
 
-@probe(Kind.FAULT, "small-budget-stall")
+@probe(Kind.FAULT, "small-budget-stall", needs=(CACHING, MAMBA))
 def small_budget_stalls_prefill() -> Seen:
     """A Mamba hybrid's prefill waits for as long as other requests leave it less of
     the token budget than a block."""
@@ -123,7 +124,7 @@ def smallest_pool_lacks_null_block() -> Seen:
     return _longest_prompt_stalls(full(16), length=127, max_model_len=128)
 
 
-@probe(Kind.FAULT, "smallest-pool-fits")
+@probe(Kind.FAULT, "smallest-pool-fits", needs=(CACHING, MAMBA, OVERLAP))
 def smallest_pool_lacks_async_state() -> Seen:
     """With async scheduling and a drafter, start-up's smallest pool has no room for
     the Mamba state of a step in flight, so a long prompt never finishes."""
@@ -137,7 +138,7 @@ def smallest_pool_lacks_async_state() -> Seen:
     )
 
 
-@probe(Kind.FAULT, "smallest-pool-fits")
+@probe(Kind.FAULT, "smallest-pool-fits", needs=(CACHING, MAMBA, OVERLAP))
 def smallest_pool_lacks_partial_state() -> Seen:
     """With a unit and async scheduling, a Mamba hybrid's longest prompt never
     finishes in start-up's smallest pool."""

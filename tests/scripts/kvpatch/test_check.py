@@ -178,6 +178,26 @@ def test_a_missing_dependency_is_reported_once(kvpatch, site, module):
     assert out.count("No module named 'gone'") == out.count("--python") == 1
 
 
+def test_a_platform_plugin_is_pointed_out(kvpatch, site, env):
+    command = ["check", site, "--python", env[1]]
+    assert "--scheduler-cls" not in kvpatch(*command).out
+    entry = "[vllm.platform_plugins]\nnpu = vllm_npu:register\n"
+    info = "vllm_npu-1.dist-info"
+    write(env[2], {f"{info}/entry_points.txt": entry, f"{info}/METADATA": "Name: npu"})
+    assert "a platform plugin (npu) may replace" in kvpatch(*command).out
+
+
+def test_the_scheduler_class_may_be_among_the_flags(kvpatch, site, env, monkeypatch):
+    """Even if the model can't be built. A class that can't be imported is no pass."""
+    config = "class SchedulerConfig: get_scheduler_cls = None"
+    write(site, {"vllm/__init__.py": "", "vllm/config.py": config})
+    write(site, {"model/config.json": "{}"})
+    command = ["check", site / "model", "--vllm", site, "--python", env[1], "--json"]
+    run = kvpatch(*command, "--", "-tp", "2", "--scheduler-cls=gone.Mine")
+    assert (run.code, run.json["scheduler_cls"]) == (Exit.UNKNOWN, "gone.Mine")
+    assert "No module named 'gone'" in run.json["verdict"][0]
+
+
 def test_a_patch_has_the_probes_of_the_names_that_it_replaces(patches):
     path = patches / "fix-pool.patch"
     path.write_text(path.read_text().replace("old-pool", "same-step-page-copy"))

@@ -17,7 +17,6 @@ from kvpatch.advise import description, model, reach, side, trials
 from kvpatch.advise.deployment import Deployment
 from kvpatch.advise.job import Model
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.probes import PROBES
 from kvpatch.sim.capabilities import traits, vllm
 from rig import overlay, trees
 from rig.paths import SCRIPTS, bytecode_dir
@@ -233,7 +232,3 @@ def lacking(text, **flags):
 )
 def test_a_fault_is_set_aside_only_for_a_need_that_is_lacking(probe, text, flags, need):
     assert reach.missing(probe, lacking(text, **flags)) == need
-
-
-def test_every_need_belongs_to_a_probe():
-    assert set(reach.NEEDS) <= {probe.name for probe in PROBES}
