@@ -1,20 +1,25 @@
-"""From the options to what each part replays. This needs no vLLM."""
+"""From the options to what each part replays. This imports no vLLM."""
 
 import argparse
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from benchmark import hits, layouts, prefill
+from benchmark.sides import Side
 from kvpatch.advise.description import Description
+from kvpatch.pins import get_pin
 from kvpatch.sim import Layout
 from kvpatch.traffic import formats, options, synthetic, trace
 from kvpatch.traffic.calls import Workload
 from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.tokenizing import Source
+from rig import trees
 
 _HITS_POOLS = 6
 _TRACE_NAMES = {formats.SESSIONS: "agents", formats.MOONCAKE: "chats"}
+_load = trace.load
 
 
 class Plans:
@@ -41,13 +46,16 @@ class Plans:
 
     def _trace(self, path: Path, sampled: bool) -> trace.Trace:
         args = self._args
-        source = args.tokenizer and Source(
-            args.tokenizer, chat_template=args.chat_template
-        )
         settings = options.from_flags(args)
         if not sampled:
             settings = replace(settings, max_requests=None)
-        found = trace.load(path, settings, source)
+        if args.tokenizer:  # vLLM renders the text.
+            source = Source(args.tokenizer, chat_template=args.chat_template)
+            tree = args.tree.resolve() if args.tree else trees.stock(get_pin(args.pin))
+            with closing(Side("reader", tree)) as side:
+                found = side.call("plans._load", path, settings, source)
+        else:
+            found = _load(path, settings)
         count = len(found.workload.calls)
         summary = f"{path.name}: {count:,} requests from {found.sessions:,} records."
         self.notes.append(" ".join([summary, *found.notes]))

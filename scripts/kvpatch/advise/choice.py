@@ -57,6 +57,7 @@ class Row:
     prefill_tokens: int
     median_excess: int
     scheduler_ms: float
+    p95_excess: int = 0
 
 
 def units(layout: Layout) -> list[int]:
@@ -74,16 +75,45 @@ def units(layout: Layout) -> list[int]:
 
 def best(rows: Sequence[Row]) -> Row:
     """The patched row to use: that with no flag, unless another clearly gains."""
-    patched = [row for row in rows if row.variant.patched]
-    (plain,) = (row for row in patched if not row.variant.flags)
-    least = min(row.prefill_tokens for row in patched)
-    frugal = [row for row in patched if row.prefill_tokens <= least * (1 + EQUAL)]
-    if plain.prefill_tokens <= least * (1 + WORTHWHILE):
-        frugal.append(plain)
+    return _best([row for row in rows if row.variant.patched])
+
+
+def _best(rows: Sequence[Row]) -> Row:
+    # Each flag must pay for itself.
+    earned = [
+        row
+        for row in rows
+        if all(_pays(row, base) for base in rows if _adds_to(row.variant, base.variant))
+    ]
+    least = min(row.prefill_tokens for row in earned)
+    frugal = [row for row in earned if row.prefill_tokens <= least * (1 + EQUAL)]
     quickest = min(row.median_excess for row in frugal)
     good = [row for row in frugal if row.median_excess < quickest + NOTICEABLE]
     # The fewest flags, and then the least hashing.
     return min(good, key=lambda r: (len(r.variant.flags), -(r.variant.unit or 0)))
+
+
+def _adds_to(variant: Variant, base: Variant) -> bool:
+    return set(base.flags) < set(variant.flags)
+
+
+def _pays(row: Row, base: Row) -> bool:
+    return row.prefill_tokens < base.prefill_tokens * (1 - WORTHWHILE) or (
+        row.median_excess <= base.median_excess - NOTICEABLE
+        and row.prefill_tokens <= base.prefill_tokens * (1 + EQUAL)
+    )
+
+
+def _best_of_stock(rows: Sequence[Row]) -> Row | None:
+    stock = [row for row in rows if not row.variant.patched]
+    return _best(stock) if stock else None
+
+
+def _enough(rows: Sequence[Row]) -> Row | None:
+    """The stock row to use, if the series gains less over it than a flag must."""
+    chosen = best(rows)
+    stock = [r for r in rows if not r.variant.patched and not _pays(chosen, r)]
+    return _best_of_stock(stock)
 
 
 def follow_ups(rows: Sequence[Row], has_resume_policy: bool) -> list[Variant]:
@@ -95,6 +125,7 @@ def follow_ups(rows: Sequence[Row], has_resume_policy: bool) -> list[Variant]:
         wins = row.prefill_tokens * (1 + WORTHWHILE) < chosen.prefill_tokens
         if wins and row.variant.dense:
             variants.append(replace(chosen.variant, dense=True))
+            variants += [Variant(True, dense=True), Variant(False, unit, dense=True)]
         elif wins and has_resume_policy:
             variants.append(Variant(True, fixed_policy=True))
     tried = {row.variant for row in rows}
@@ -123,8 +154,9 @@ def reason(rows: Sequence[Row], refusals: dict[Variant, str], layout: Layout) ->
 
 def _compared(row: Row, base: Row) -> str:
     change = row.prefill_tokens / base.prefill_tokens - 1
+    total = f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
     return (
-        f"total prefill is {abs(change):.1%} {'higher' if change > 0 else 'lower'}, "
+        f"total prefill is {'the same' if total.startswith('0.0%') else total}, "
         f"and the median warm request recomputes {row.median_excess:,} tokens against "
         f"{base.median_excess:,}"
     )

@@ -1,18 +1,17 @@
-"""The `advise` command: its arguments, and its report."""
+"""The `advise` command: its arguments, and what it starts."""
 
 import argparse
 import os
 import re
 import shutil
 import tempfile
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kvpatch.advise import description, launch, overlays
+from kvpatch.advise._text import lines as lines
 from kvpatch.advise.job import Job, Model
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.report import Report, about, command_for, title
@@ -107,8 +106,8 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add(
         "--trace",
         metavar="FILE",
-        help="an OpenAI-style log or batch file, ShareGPT, token ids, Mooncake's "
-        "format or sessions; JSON Lines or an array; may be compressed "
+        help="vLLM's request log; or JSON: OpenAI's or Anthropic's requests, LiteLLM's "
+        "log, ShareGPT, token ids, Mooncake's format or sessions; may be compressed "
         "(default: built-in traffic)",
     )
     options.add_flags(add, MAX_REQUESTS)
@@ -157,68 +156,14 @@ def advise(args: argparse.Namespace) -> Report:
             trace=args.trace,
             trace_options=options.from_flags(args),
         )
-        found = launch.call(target.python, "study.advise", job)
+        try:
+            found, code = launch.call(target.python, "study.advise", job), Exit.OK
+        except launch._Interrupted as interruption:
+            message = "interrupted: these are the rows that had ended"
+            note(message)
+            code = Exit.INTERRUPTED
+            found = interruption.so_far | {"error": message, "exit_code": code}
     fields = about(target) | {"pin": pin.version, "model": args.model} | found
     same_vllm = argparse.Namespace(path=args.vllm, python=args.python, pin=args.pin)
     apply = command_for(same_vllm, "apply") if patched else None
-    return Report([title(target), *lines(found, apply)], fields)
-
-
-def lines(found: dict[str, Any], apply: str | None) -> list[str]:
-    """`apply` is the command that would patch the target, unless that is done."""
-    pool, traffic, advice = found["pool"], found["traffic"], found["advice"]
-    sizes = [f"{pool['blocks']:,} blocks", f"{pool['tokens']:,} tokens"]
-    if pool["block_bytes"]:
-        sizes.append(f"{pool['blocks'] * pool['block_bytes'] / (1 << 30):,.2f} GiB")
-    start = "full" if pool["starts_full"] else "empty"
-    sent = "{requests:,} requests in {conversations:,} conversations".format(**traffic)
-    text = [
-        f"Layout:  {found['layout']}",
-        f"Pool:    {', '.join(sizes)}; it starts {start}",
-        f"Traffic: {sent}; {traffic['warm_requests']:,} are warm (could hit)",
-    ]
-    refused = {row["reason"]: row["name"] for row in reversed(found["refused"])}
-    for remark in found["notes"] + [
-        f"{name.capitalize()}: {reason}"
-        for reason, name in reversed(refused.items())
-        if reason not in advice["reason"]
-    ]:
-        text += textwrap.wrap(remark, 88, initial_indent="- ", subsequent_indent="  ")
-    text += ["", *_table(found["results"], traffic["least_prefill_tokens"]), ""]
-    if apply:
-        text.append(f"The patched rows need `{apply}`.")
-    text += textwrap.wrap(advice["reason"], 88)
-    if advice["unit"]:
-        text.append("A hit's length tells clients more with a unit: see cache_salt.")
-    else:
-        text.append("--prefix-match-unit: leave it unset.")
-    if advice["unset"]:
-        text.append(f"Unset: {' '.join(advice['unset'])}")
-    if advice["flags"]:
-        text.append(f"Use: {' '.join(advice['flags'])}")
-    return text
-
-
-def _table(results: Sequence[dict[str, Any]], least: int) -> list[str]:
-    base = results[0]
-    rows = [
-        ("", "total prefill,", "against", "median warm request,", "scheduler,"),
-        ("", "tokens", base["name"], "tokens recomputed", "ms a request"),
-    ]
-    for row in results:
-        rows.append(
-            (
-                row["name"],
-                f"{row['prefill_tokens']:,}",
-                f"{row['prefill_tokens'] / base['prefill_tokens']:.3f}",
-                f"{row['median_recomputed_tokens']:,}",
-                f"{row['scheduler_ms']:.1f}",
-            )
-        )
-    share = f"{least / base['prefill_tokens']:.3f}"
-    rows.append(("the least possible", f"{least:,}", share, "0", ""))
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for name, *cells in rows
-    ]
+    return Report([title(target), *lines(found, apply)], fields, code)

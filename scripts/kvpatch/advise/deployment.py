@@ -10,9 +10,11 @@ from kvpatch.advise.choice import RETENTION_VARIABLE
 from kvpatch.advise.job import Model
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim import Group, Layout, Simulator, min_blocks, startup, traits
-from kvpatch.sim.capabilities import cache_utils
+from kvpatch.sim.capabilities import cache_utils, vllm
 from kvpatch.sim.config import changed
+from kvpatch.sim.connectors import cpu_offload
 from kvpatch.sim.layers import specs_in
+from kvpatch.traffic._front_end import one_line as one_line
 from kvpatch.traffic.tokenizing import Source
 
 _ENDLESS_BYTES = 1 << 60
@@ -47,13 +49,10 @@ class Shape:
     notes: list[str]
     has_retention_flag: bool = True
     """Else the interval is an environment variable."""
-
-
-def one_line(error: BaseException) -> str:
-    # pydantic wraps vLLM's own words in a report.
-    problems = getattr(error, "errors", None)
-    text = problems()[0]["msg"] if callable(problems) else str(error)
-    return " ".join(text.removeprefix("Value error, ").split())[:400] or repr(error)
+    workers: int = 1
+    """The devices, each with a pool of that many blocks."""
+    tier_bytes: int = 0
+    """Of `--kv-offloading-size`, where the replays can follow it."""
 
 
 def _unbuildable(what: Model, error: Exception) -> KvpatchError:
@@ -74,6 +73,9 @@ def tokenizer_source(what: Model, args: Namespace) -> Source | None:
         args.trust_remote_code,
         args.chat_template,
         args.default_chat_template_kwargs or {},
+        what.name,
+        tuple(what.flags),
+        tuple(args.served_model_name or ()),
     )
 
 
@@ -167,9 +169,32 @@ class Deployment:
     def _groups(self, layout: Layout) -> list[Any] | None:
         return self.config and self._plan(layout.unit).cache.kv_cache_groups
 
-    def simulator(self, layout: Layout) -> Simulator:
-        """`layout` is this deployment's, with other settings. May raise REFUSALS."""
-        return Simulator(layout, groups=self._groups(layout), base=self.config)
+    def simulator(self, layout: Layout, tier_blocks: int = 0) -> Simulator:
+        """`layout` is this deployment's, with other settings. May raise REFUSALS.
+
+        `tier_blocks` is the room that OffloadingConnector gets, in the pool's blocks.
+        """
+        tier = {}
+        if tier_blocks and self.config:
+            workers = self.args.tensor_parallel_size
+            tier = cpu_offload(
+                cpu_bytes_to_use=tier_blocks * self._block_bytes() * workers
+            )
+        elif tier_blocks:
+            tier = cpu_offload(tier_blocks)
+        return Simulator(layout, groups=self._groups(layout), base=self.config, **tier)
+
+    def _block_bytes(self) -> int:
+        """On one rank, of all pipeline stages together."""
+        return int(_ENDLESS_BYTES // self._plan(None).cache.num_blocks)
+
+    def _tier_bytes(self, block_bytes: int | None) -> int:
+        args = self.args
+        is_native = args.kv_offloading_backend == "native"
+        is_native &= not vllm("envs").VLLM_USE_SIMPLE_KV_OFFLOAD
+        if not (is_native and block_bytes) or args.kv_transfer_config:
+            return 0
+        return int((args.kv_offloading_size or 0) * (1 << 30))
 
     def min_blocks(self, layout: Layout) -> int:
         return min_blocks(layout, self._groups(layout), self.config)
@@ -189,12 +214,19 @@ class Deployment:
             given = self._what.description.given
             block_bytes, blocks = given.get("block_bytes"), given.get("blocks")
         else:
-            all_stages = _ENDLESS_BYTES // self._plan(None).cache.num_blocks
-            block_bytes = all_stages // self.args.pipeline_parallel_size
+            block_bytes = self._block_bytes() // self.args.pipeline_parallel_size
             blocks = None
         blocks = blocks or self.args.num_gpu_blocks_override
         if not blocks and block_bytes and self.args.kv_cache_memory_bytes:
             blocks = max(self.args.kv_cache_memory_bytes // block_bytes, 1)
+        notes = self._assumptions() if self.config else []
+        tier_bytes = self._tier_bytes(block_bytes)
+        connects = self.args.kv_transfer_config or self.args.kv_offloading_size
+        if connects and not tier_bytes:
+            notes.append(
+                "Hits from this KV connector are left out. Only vLLM's native "
+                "--kv-offloading-size is followed, given the bytes of a block."
+            )
         return Shape(
             self.layout,
             block_bytes,
@@ -202,8 +234,10 @@ class Deployment:
             self.min_blocks(layout),
             blocks,
             traits.resume_policy,
-            self._assumptions() if self.config else [],
+            notes,
             traits.retention_setting,
+            self.args.tensor_parallel_size * self.args.pipeline_parallel_size,
+            tier_bytes,
         )
 
     def _assumptions(self) -> list[str]:
@@ -222,8 +256,6 @@ class Deployment:
             notes.append("The layers are taken to split evenly between the stages.")
         if args.data_parallel_size > 1:
             notes.append("All of the traffic goes to one data-parallel engine.")
-        if args.kv_transfer_config or args.kv_offloading_size:
-            notes.append("Hits from a KV connector or from offloading are left out.")
         return notes
 
 

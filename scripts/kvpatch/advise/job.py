@@ -35,3 +35,5 @@ class Job:
     units: list[int] | None = None
     trace: str | None = None
     trace_options: Options = Options()
+    scratch: str | None = None
+    """A folder that lasts as long as the call. `launch` sets it."""

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import BrokenExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,30 @@ _ENVIRONMENT = {
 }
 
 
+class _Interrupted(KeyboardInterrupt):
+    def __init__(self, so_far: Any) -> None:
+        self.so_far = so_far
+
+
+def _save(job: Job, so_far: Any) -> None:
+    """Leave what `call` hands on if it is interrupted."""
+    if job.scratch:
+        draft = Path(job.scratch, "draft")
+        draft.write_text(json.dumps(so_far))
+        draft.replace(draft.with_name("so far"))
+
+
 def call(python: str, function: str, job: Job) -> Any:
     """`function` is `module.name`. It takes the job, and returns what JSON can hold."""
     with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
+        job = replace(job, scratch=folder)
         Path(folder, "job").write_bytes(pickle.dumps(job, protocol=4))
         device = "cpu" if job.model.device == "cpu" else "cuda"
-        own = {"VLLM_CACHE_ROOT": folder, "VLLM_TARGET_DEVICE": device}
+        own = {
+            "VLLM_CACHE_ROOT": folder,
+            "TMPDIR": folder,
+            "VLLM_TARGET_DEVICE": device,
+        }
         process = subprocess.Popen(
             interpreter.command(python, f"{__name__}.serve", function, folder),
             env=os.environ | interpreter.ENVIRONMENT | _ENVIRONMENT | own,
@@ -39,6 +58,10 @@ def call(python: str, function: str, job: Job) -> Any:
         )
         try:
             os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        except KeyboardInterrupt:
+            if (so_far := Path(folder, "so far")).exists():
+                raise _Interrupted(json.loads(so_far.read_text())) from None
+            raise
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # Its forks too.

@@ -2,10 +2,12 @@
 
 import gc
 import os
+import pickle
 from argparse import Namespace
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kvpatch.advise import deployment, model
 from kvpatch.advise.deployment import REFUSALS, Deployment, Shape
@@ -13,8 +15,9 @@ from kvpatch.advise.job import Model
 from kvpatch.advise.side import FORK
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim import Layout
-from kvpatch.traffic import replay
+from kvpatch.traffic import replay, trace
 from kvpatch.traffic.calls import Workload
+from kvpatch.traffic.options import Options
 from kvpatch.traffic.tokenizing import Source
 
 _MAX_PROCESSES = 8
@@ -30,6 +33,13 @@ class Outcome:
     """Of hashing and scheduling."""
     refusal: str | None = None
     """Why vLLM did not start, or did not finish."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    layout: Layout
+    tier_blocks: int = 0
+    """Of the CPU tier, if there is one."""
 
 
 # A side serves one model, and its forks inherit what it has built.
@@ -54,22 +64,45 @@ def build(what: Model) -> Shape:
         raise KvpatchError(Exit.USAGE, message) from None
 
 
+def _read_trace(path: Path, options: Options, source: Source | None) -> trace.Trace:
+    """In a fork, as vLLM's renderer has threads and this process will fork again."""
+    with ProcessPoolExecutor(1, FORK) as fork:
+        return fork.submit(trace.load, path, options, source).result()
+
+
 def smallest_pool(layout: Layout) -> int:
     return _deployment.min_blocks(layout)
 
 
 def run(workload: Workload, layouts: Sequence[Layout], fill: bool) -> list[Outcome]:
+    return _run_all(workload, [(_Trial(layout), None) for layout in layouts], fill)
+
+
+def _run_all(
+    workload: Workload, trials: Sequence[tuple[_Trial, Path | None]], fill: bool
+) -> list[Outcome]:
+    """Each outcome is also left in its file, as soon as it is known."""
     global _workload
     _workload = workload
     # As in an engine that has started, so that the scheduler's time is comparable.
     gc.freeze()
     gc.set_threshold(_PYTHONS_THRESHOLD)
-    processes = min(len(layouts), os.cpu_count() or 1, _MAX_PROCESSES)
+    processes = min(len(trials), os.cpu_count() or 1, _MAX_PROCESSES)
     with ProcessPoolExecutor(max(processes, 1), FORK) as forks:
-        return list(forks.map(_run, layouts, [fill] * len(layouts)))
+        futures = [forks.submit(_run_into, *trial, fill) for trial in trials]
+        return [future.result() for future in futures]
 
 
-def _run(layout: Layout, fill: bool) -> Outcome:
+def _run_into(trial: _Trial, file: Path | None, fill: bool) -> Outcome:
+    outcome = _run(trial, fill)
+    if file:
+        draft = file.with_suffix(".draft")
+        draft.write_bytes(pickle.dumps(outcome))
+        draft.replace(file)
+    return outcome
+
+
+def _run(trial: _Trial, fill: bool) -> Outcome:
     left = len(_workload.calls)
 
     def count(done: int = 1) -> None:
@@ -79,7 +112,7 @@ def _run(layout: Layout, fill: bool) -> Outcome:
             replies.value += done
 
     try:
-        simulator = _deployment.simulator(layout)
+        simulator = _deployment.simulator(trial.layout, trial.tier_blocks)
         if fill:
             simulator.fill_pool()
         found = replay.Replayer(_workload).run(simulator, on_reply=count)

@@ -2,5 +2,6 @@
 
 `trace.load` reads a file, `synthetic.synthetic` makes a built-in workload, and both
 give a `calls.Workload`. Reading a trace needs msgspec and numpy, which come with
-vLLM, so it happens in vLLM's interpreter. The rest needs only the standard library.
+vLLM, and one that holds text needs vLLM itself, whose API server renders it. The rest
+needs only the standard library.
 """

@@ -1,10 +1,13 @@
 """Groups requests into conversations where a trace doesn't, and samples those."""
 
+import os
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvpatch.traffic.records import Blocks, Chat, Record
+from kvpatch.traffic import _bodies
+from kvpatch.traffic.calls import Workload
+from kvpatch.traffic.records import Blocks, Chat, Record, _Request
 
 # Prompts that part ways this often at one place are strangers with a common opening,
 # such as a system prompt. Fewer are one conversation's retries and edits.
@@ -16,12 +19,15 @@ _PIECE = 256
 def _pieces(record: Record) -> Iterator[tuple[object, int]]:
     """Yield each piece of a prompt, and how far it falls short of a whole one."""
     prompt = record.prompt
+    if isinstance(prompt, _Request) and prompt.api == "completions":
+        prompt = prompt.body["prompt"]
     if isinstance(prompt, Blocks):
         for count, name in enumerate(prompt.ids, 1):
             yield name, max(count * prompt.block_size - prompt.length, 0)
+    elif isinstance(prompt, _Request):
+        yield from ((_bodies.gist(turn), 0) for turn in _bodies.turns(prompt))
     elif isinstance(prompt, Chat):
-        for message in prompt.messages:
-            yield message["content"], 0
+        yield from ((_bodies.gist(turn), 0) for turn in prompt.messages)
     else:
         for start in range(0, len(prompt), _PIECE):
             piece = tuple(prompt[start : start + _PIECE])
@@ -44,11 +50,19 @@ class Conversations:
         self._last_shortfall: dict[int, int] = {}
         self._forks: Counter[int] = Counter()
         self._ends: list[int | tuple[int]] = []
+        self._by_response: dict[str | None, int] = {}
 
     def add(self, record: Record) -> None:
         if record.session is not None:
             self._ends.append((record.session,))
             return
+        key = self._by_response.get(_bodies.previous_response(record.prompt) or "")
+        if key is None:
+            key = self._add_pieces(record)
+        self._by_response[record.reply.name] = key
+        self._ends.append(key)
+
+    def _add_pieces(self, record: Record) -> int:
         key = 0
         for parent, key, shortfall in prefixes(record):
             if key not in self._parents:
@@ -57,7 +71,7 @@ class Conversations:
                 if shortfall >= self._last_shortfall.get(parent, shortfall + 1):
                     self._forks[parent] += 1
                 self._last_shortfall[parent] = shortfall
-        self._ends.append(key)
+        return key
 
     def is_opening(self, key: int) -> bool:
         return self._forks[key] >= _LEAST_FORKS
@@ -83,6 +97,24 @@ class Conversations:
         first = firsts.get(key, key)
         firsts.update(dict.fromkeys(path, first))
         return first
+
+
+def _count(workload: Workload, endings: Sequence[Sequence[int]]) -> int:
+    """Count the requests that neither repeat nor extend a conversation's first.
+
+    Unlike `Conversations`, this tells even two strangers on one system prompt apart.
+    `endings` are each prompt's last token ids. What two prompts both end with is the
+    cue for a reply, which a template may write otherwise once it has been answered.
+    """
+    firsts: list[int] = []
+    for index, match in enumerate(workload.matches):
+        first = firsts[match.call] if match.tokens else index
+        ends = [list(reversed(endings[i])) for i in (first, index)]
+        cue = len(os.path.commonprefix(ends))
+        start, length = workload.calls[first].length, workload.calls[index].length
+        grows = match.tokens + cue >= start and length >= start + cue
+        firsts.append(first if grows or match.tokens >= start else index)
+    return len(set(firsts))
 
 
 def sample(

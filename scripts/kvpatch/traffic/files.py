@@ -23,7 +23,7 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
     b"BZh": bz2.open,
 }
 _NOT_TEXT = "not text: save it as UTF-8, plain or compressed with xz, gzip or bzip2"
-FORMS = "a trace has one JSON object a line, or is one array of them"
+FORMS = "a trace has one JSON object a line, or is one array of them, or vLLM's log"
 # What lies between records: blanks, and the commas and brackets of an array of them.
 # A bracket before a number opens a list of token ids, which is a record.
 _BETWEEN = re.compile(r"(?:[\s,\]\ufeff\x1a]+|\[(?=\s*[\[\]{]))*")
@@ -32,6 +32,10 @@ _BETWEEN = re.compile(r"(?:[\s,\]\ufeff\x1a]+|\[(?=\s*[\[\]{]))*")
 class BadInput(KvpatchError):
     def __init__(self, place: object, problem: object) -> None:
         super().__init__(Exit.USAGE, f"{place}: {problem}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        place, _, problem = str(self).partition(": ")
+        return BadInput, (place, problem)
 
 
 @contextmanager

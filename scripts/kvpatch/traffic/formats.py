@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from kvpatch.traffic import block_formats, text_formats
+from kvpatch.traffic import _litellm, _server_log, block_formats, text_formats
 from kvpatch.traffic.files import FORMS, BadInput, json_records
 from kvpatch.traffic.records import Record, Reply
 
@@ -29,21 +30,34 @@ class Reader:
         """That of the first record."""
         self.remarks: Counter[str] = Counter()
         """What the last pass left out or simplified, and how often."""
+        self.unread: set[str] = set()
+        """The fields beside a request that were passed over."""
         self._block_size = block_size
+        self._log = _server_log.Log(path) if _is_server_log(path) else None
         # A batch's results follow its requests, so they serve from the second pass.
         self._results: dict[str, Reply] = {}
 
     def __iter__(self) -> Iterator[tuple[int, Record]]:
         """Yield each request with the number of the file's record that holds it."""
         self.remarks.clear()
+        for number, found in self._of_log(self._log) if self._log else self._of_json():
+            if not isinstance(found, str):
+                yield number, found
+            elif found.startswith(text_formats._UNREAD):
+                self.unread.add(found.removeprefix(text_formats._UNREAD))
+            else:
+                self.remarks[found] += 1
+
+    def _of_log(self, log: _server_log.Log) -> Iterator[tuple[int, Record | str]]:
+        self.format = TEXT
+        return enumerate(log)
+
+    def _of_json(self) -> Iterator[tuple[int, Record | str]]:
         answered: set[int] = set()
         for number, (line, fields) in enumerate(json_records(self.path)):
             try:
                 for found in self._read(fields, line, number, answered):
-                    if isinstance(found, str):
-                        self.remarks[found] += 1
-                    else:
-                        yield number, found
+                    yield number, found
             except (ValueError, msgspec.MsgspecError) as problem:
                 raise BadInput(f"{self.path}:{line}", problem) from None
             except RecursionError:
@@ -71,12 +85,25 @@ class Reader:
             yield from text_formats.request(fields, line, result)
 
 
+def _is_server_log(path: Path) -> bool:
+    with suppress(BadInput, ValueError):
+        for _, fields in json_records(path):
+            if (
+                isinstance(fields, list)
+                or isinstance(fields, dict)
+                and _format_of(fields)
+            ):
+                return False
+            break
+    return _server_log.is_log(path)
+
+
 def _format_of(fields: dict[str, Any]) -> str:
     if "requests" in fields:
         return SESSIONS
     if "hash_ids" in fields:
         return MOONCAKE
-    if any(key in fields for key in _TEXT_KEYS):
+    if any(key in fields for key in _TEXT_KEYS) or _litellm.is_record(fields):
         return TEXT
     raise ValueError(
         "a record needs one of `messages`, `prompt`, `body`, `request`, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,6 +12,8 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
 TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]]
 Message = dict[str, Any]
+_Api = Literal["chat/completions", "completions", "responses", "messages"]
+"""The path of an endpoint, after /v1/."""
 
 
 @dataclass(frozen=True)
@@ -31,18 +33,32 @@ class Chat:
 
 
 @dataclass(frozen=True)
+class _Request:
+    """A body as a client sends it, for vLLM to render."""
+
+    api: _Api
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Reply:
     content: Message | str | list[int] | None = None
     length: int | None = None
     """In tokens, where the log counts them."""
     cut_off: bool = False
     """It reached its limit, so it has no end-of-turn token."""
+    api: _Api = "chat/completions"
+    """Whose form a message has. That of Responses is `{"output": [...]}`."""
+    prompt_length: int | None = None
+    """In tokens, where the log counts them."""
+    name: str | None = None
+    """What a later request's `previous_response_id` calls it."""
 
 
 @dataclass(frozen=True)
 class Record:
     line: int
-    prompt: Blocks | Chat | str | list[int]
+    prompt: Blocks | _Request | Chat | str | list[int]
     reply: Reply
     time: float | None = None
     scope: Hashable = None

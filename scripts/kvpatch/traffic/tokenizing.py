@@ -1,19 +1,36 @@
-"""Text and chats into token ids, by a model's own tokenizer and chat template."""
+"""Requests and their replies into token ids, as the vLLM that is imported has them."""
 
 import functools
-import re
+import json
+import os
+import tempfile
+from argparse import Namespace
+from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from kvpatch.traffic import _bodies, _flags, _front_end
+from kvpatch.traffic._front_end import FrontEnd, Refusal, one_line
 from kvpatch.traffic.files import BadInput
-from kvpatch.traffic.records import Chat, Message, Reply
+from kvpatch.traffic.records import Chat, Message, Reply, _Api, _Request
 
-_CACHED_PIECES = 1 << 16
+TemplateRefusal = Refusal
 _END_OF_TEXT = (1 << 31) - 1
 """Stands for a reply's last token where that is unknown. It never has KV."""
+_QUESTION = {"role": "user", "content": "?"}
+_SWITCHES = {
+    "chat/completions": ("chat_template", "reasoning_effort"),
+    "responses": ("reasoning",),
+    "messages": ("thinking", "output_config"),
+}
+"""What decides how a reply begins, beside `chat_template_kwargs`."""
+_OF_A_CHAT = (
+    "tools",
+    "documents",
+    "reasoning_effort",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 
 
 @dataclass(frozen=True)
@@ -26,104 +43,159 @@ class Source:
     chat_template: str | None = None
     """A file, or the template itself."""
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    """Where the config is, if not with the tokenizer."""
+    flags: tuple[str, ...] = ()
+    """All of the server's. The fields above take precedence."""
+    served_names: tuple[str, ...] = ()
+    """The names by which clients ask for the model itself, and not an adapter."""
 
 
 class Tokenizer:
-    def __init__(self, source: Source) -> None:
-        from transformers import AutoTokenizer
+    """Imports vLLM, and leaves threads behind."""
 
+    def __init__(self, source: Source) -> None:
+        self.remarks: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self.ignored: set[str] = set()
+        """The fields of requests that vLLM has passed over."""
         self._source = source
-        self._template = source.chat_template
-        if self._template and "{" not in self._template:
-            try:
-                self._template = Path(self._template).read_text(encoding="utf-8")
-            except (OSError, ValueError) as error:
-                problem = f"{error}: give --chat-template a UTF-8 file"
-                raise BadInput(source.chat_template, problem) from None
+        args = _flags.parse_flags(source.model or source.tokenizer, source.flags, False)
+        args.tokenizer, args.tokenizer_revision = source.tokenizer, source.revision
+        args.trust_remote_code = source.trust_remote_code
+        args.chat_template = source.chat_template
+        args.default_chat_template_kwargs = source.default_chat_template_kwargs or None
+        load_template = _front_end.app_state().load_chat_template
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(
-                source.tokenizer,
-                revision=source.revision,
-                trust_remote_code=source.trust_remote_code,
-            )
+            load_template(source.chat_template)
+        except Exception:  # Each release has a class of its own for this.
+            problem = "give --chat-template a UTF-8 file"
+            raise BadInput(source.chat_template, problem) from None
+        try:
+            self._server = FrontEnd(args, self._config(args))
+            self._tokenizer = tokenizer = self._server.tokenizer
             # With no tokenizer files, transformers builds one with no vocabulary.
-            if len(set(self._tokenizer.encode("a b", add_special_tokens=False))) < 2:
+            if len(set(self._encode("a b"))) < 2:
                 raise ValueError("it has no vocabulary")
         except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            problem = f"no tokenizer loads ({reason}): name one with --tokenizer"
-            raise BadInput(source.tokenizer, problem) from None
-        added = getattr(self._tokenizer, "added_tokens_decoder", {})
+            problem = f"no tokenizer loads ({one_line(error)[:200]})"
+            advice = "name one with --tokenizer, and check the server's other flags"
+            raise BadInput(source.tokenizer, f"{problem}: {advice}") from None
+        added = getattr(tokenizer, "added_tokens_decoder", {})
         self._special = {number for number, token in added.items() if token.special}
-        # No token spans one of these, so each turn of a chat is encoded only once.
-        marks = [
-            re.escape(token.content)
-            for token in added.values()
-            if token.special and not (token.lstrip or token.normalized)
-        ]
-        self._marks = re.compile("|".join(marks) or "(?!)")
-        self._encode_piece = functools.lru_cache(_CACHED_PIECES)(self._encode_plainly)
+        self._special.update(tokenizer.all_special_ids)
+        self._question = functools.cache(self._render_question)
 
-    def encode(self, prompt: Chat | str, reply: Reply) -> tuple[Any, Any]:
-        """Return the ids of a prompt, and of its reply if the log has that."""
-        content = reply.content
-        if isinstance(prompt, str):
-            ids = self._tokenizer.encode(_valid(prompt), verbose=False)
-        else:
-            text = self._render(prompt.messages, prompt.options)
-            ids = self._encode(text)
-            if isinstance(content, str):
-                content = {"role": "assistant", "content": content}
-            if isinstance(content, dict):
-                # The template knows how the model writes reasoning and tool calls.
-                options = prompt.options | {"add_generation_prompt": False}
-                answered = self._render([*prompt.messages, content], options)
-                if answered.startswith(text):
-                    return ids, self._ended(self._encode(answered[len(text) :]), reply)
-        if isinstance(content, dict):
-            content = content["content"]
-        if isinstance(content, str):
-            return ids, self._ended(self._encode(content), reply)
-        return ids, content
-
-    def _ended(self, ids: Any, reply: Reply) -> Any:
-        """End a reply where the model stopped: a template may add a newline."""
-        for end in range(max(len(ids) - 2, 0), len(ids)):
-            if ids[end] in self._special:
-                return ids[: end + (not reply.cut_off)]
-        return ids if reply.cut_off else np.append(ids, _END_OF_TEXT)
-
-    def _render(self, messages: list[Message], options: dict[str, Any]) -> str:
-        if not (self._template or self._tokenizer.chat_template):
-            raise ValueError(
-                f"{self._source.tokenizer} has no chat template: "
-                "name one with --chat-template"
-            )
-        defaults = {"add_generation_prompt": not options.get("continue_final_message")}
-        options = defaults | self._source.default_chat_template_kwargs | options
-        options |= {"chat_template": self._template, "tokenize": False}
+    def _config(self, args: Namespace) -> Any:
         try:
-            return self._tokenizer.apply_chat_template(messages, **options)
-        except Exception as error:  # A template raises what it likes.
-            raise TemplateRefusal(" ".join(str(error).split())[:200]) from None
+            return _front_end.make_config(args)
+        except Exception as error:
+            self.notes.append(
+                f"vLLM reads no model in {args.model} ({one_line(error)[:100]}), so "
+                "chats go through the tokenizer's template, even if the server has "
+                "other code for them."
+            )
+            self._folder = tempfile.TemporaryDirectory(prefix="kvpatch-")
+            return _front_end.make_config(args, self._folder.name)
 
-    def _encode(self, text: str) -> Any:
-        starts = [0, *(mark.start() for mark in self._marks.finditer(text))]
-        ends = [*starts[1:], len(text)]
-        pieces = (text[start:end] for start, end in zip(starts, ends, strict=True))
-        return np.concatenate([self._encode_piece(piece) for piece in pieces])
+    def encode(self, prompt: _Request | Chat | str, reply: Reply) -> tuple[Any, Any]:
+        """Return the ids of a prompt, and of its reply if the log shows those."""
+        request = self._sendable(_as_request(prompt))
+        stored = reply.name if request.api == reply.api == "responses" else None
+        try:
+            ids = self._server.render(request, stored)
+        except Refusal:
+            if request.api != "completions":
+                self._require_chats()
+            raise
+        content = reply.content
+        if stored:
+            output = content["output"] if isinstance(content, dict) else []
+            self._server.remember(stored, output)
+        if content is None or isinstance(content, list):
+            return ids, content
+        if isinstance(content, str):
+            content = {"role": "assistant", "content": content}
+        answer = self._answer(request, content, reply.api)
+        return ids, answer[:-1] if answer and reply.cut_off else answer
 
-    def _encode_plainly(self, text: str) -> Any:
-        ids = self._tokenizer.encode(
-            _valid(text), add_special_tokens=False, verbose=False
-        )
-        return np.array(ids, np.int32)
+    def _sendable(self, request: _Request) -> _Request:
+        self.ignored |= self._server.ignored(request)
+        media: list[Any] = []
+        key = _bodies.TURNS_KEY[request.api]
+        body = dict(request.body)
+        body[key] = _bodies.without_media(body[key], request.api, media)
+        if media:
+            remark = "Images, sounds and files, each replayed as a few tokens"
+            self.remarks[remark] += len(media)
+        earlier = _bodies.previous_response(request)
+        if earlier and not self._server.knows(earlier):
+            del body["previous_response_id"]
+            remark = "Requests that follow a response that the log lacks, sent alone"
+            self.remarks[remark] += 1
+        return _Request(request.api, body)
+
+    def _require_chats(self) -> None:
+        try:
+            self._question("chat/completions", "{}")
+        except Refusal as reason:
+            problem = f"vLLM renders no chat with this ({str(reason)[:200]})"
+            advice = "give the server's flags, such as --chat-template"
+            raise BadInput(self._source.tokenizer, f"{problem}: {advice}") from None
+
+    def _render_question(self, api: _Api, switches: str, *turns: Message) -> list[int]:
+        body = json.loads(switches) | {_bodies.TURNS_KEY[api]: [_QUESTION, *turns]}
+        return self._server.render(_Request(api, body))
+
+    def _answer(self, request: _Request, reply: Message, api: _Api) -> list[int] | None:
+        """Return a reply's ids with its end token, unless part of it is missing."""
+        continues = request.body.get("continue_final_message")
+        ids = None
+        if request.api != "completions" and not continues:
+            ids = self._as_a_turn(request, reply, api)
+        thought = _bodies.reasoning(reply).strip()[:64]
+        if ids is not None:
+            return ids if thought in self._tokenizer.decode(ids) else None
+        text = _bodies.gist(reply)
+        return [*self._encode(text), _END_OF_TEXT] if text and not thought else None
+
+    def _as_a_turn(
+        self, request: _Request, reply: Message, api: _Api
+    ) -> list[int] | None:
+        """The renderer knows how the model writes reasoning and tool calls.
+
+        So the reply is what it puts between a short question and the next cue.
+        """
+        keys = "chat_template_kwargs", *_SWITCHES[api] * (api == request.api)
+        switches = json.dumps({k: request.body[k] for k in keys if k in request.body})
+        turns = reply["output"] if api == "responses" else [reply]
+        try:
+            asked = self._question(api, switches)
+            turns = _bodies.without_media(turns, api, [])
+            answered = self._render_question(api, switches, *turns)
+        except Refusal:
+            return None
+        if answered[: len(asked)] != asked:
+            return None
+        ids = answered[len(asked) :]
+        cue = len(os.path.commonprefix([asked[::-1], ids[::-1]]))
+        for end in range(len(ids) - cue, len(ids)):
+            if ids[end] in self._special:
+                return ids[: end + 1]
+        return [*ids[: len(ids) - cue], _END_OF_TEXT]
+
+    def _encode(self, text: str) -> list[int]:
+        # JSON can hold half of a surrogate pair, which no tokenizer takes.
+        valid = text.encode(errors="replace").decode()
+        return list(self._tokenizer.encode(valid, add_special_tokens=False))
 
 
-class TemplateRefusal(Exception):
-    """The chat template rejects a request, as the server would."""
-
-
-def _valid(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which no tokenizer takes."""
-    return text.encode(errors="replace").decode()
+def _as_request(prompt: _Request | Chat | str) -> _Request:
+    if isinstance(prompt, str):
+        return _Request("completions", {"prompt": prompt})
+    if isinstance(prompt, _Request):
+        return prompt
+    switches = dict(prompt.options)
+    body = {key: switches.pop(key) for key in _OF_A_CHAT if key in switches}
+    body |= {"messages": prompt.messages, "chat_template_kwargs": switches}
+    return _Request("chat/completions", body)

@@ -5,22 +5,35 @@ import random
 import string
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import pytest
 from cold_and_warm import UNIT
 
 from kvpatch.advise import description
+from kvpatch.traffic import trace
+from kvpatch.traffic.options import Options
 from rig import environment, kernels, models, trees
 from rig.engine import OPTIONS
 from rig.server import Server
 
 MEMORY = OPTIONS["kv_cache_memory_bytes"]
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function | tojson }}{% endfor %}"
+    "{% for message in messages %}<{{ message.role }}>{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+REPLY_TOKENS = 45
 
 
-def advise(tree, model, *arguments):
+def advise(tree, model, *arguments, flags=()):
     command = [sys.executable, "-m", "kvpatch", "advise", models.build(model), "--json"]
     command += ["--vllm", tree, "--device", "cpu", "--units", UNIT, *arguments]
     command += ["--", "--dtype=float32", f"--kv-cache-memory-bytes={MEMORY}"]
-    command += ["--enable-prefix-caching"]
+    command += ["--enable-prefix-caching", *flags]
     done = subprocess.run(
         list(map(str, command)),
         env=environment.for_child(tree, kernels.build(trees.pin_of(tree))),
@@ -31,45 +44,179 @@ def advise(tree, model, *arguments):
     return json.loads(done.stdout)
 
 
-def conversations(server):
-    """Yield each request and response of two chats that share a system prompt."""
+class Chat:
+    """A client of one API. A turn is a question, or a call and its result."""
+
+    path = "/v1/chat/completions"
+
+    def __init__(self, system):
+        self.system, self.turns = system, []
+
+    def ask(self, text):
+        self.turns.append({"role": "user", "content": text})
+
+    def use_tool(self, name, path, result):
+        function = {"name": "read", "arguments": json.dumps({"path": path})}
+        call = {"id": name, "type": "function", "function": function}
+        self.turns[-1] = self.turns[-1] | {"tool_calls": [call]}
+        self.turns.append({"role": "tool", "tool_call_id": name, "content": result})
+
+    def body(self):
+        function = {"name": "read", "parameters": SCHEMA}
+        return {
+            "messages": [{"role": "system", "content": self.system}, *self.turns],
+            "tools": [{"type": "function", "function": function}],
+            "max_tokens": REPLY_TOKENS,
+        }
+
+    def hear(self, response):
+        """Return the prompt's tokens, and those that were cached."""
+        text, usage = response["choices"][0]["message"]["content"], response["usage"]
+        self.turns.append({"role": "assistant", "content": text})
+        details = usage["prompt_tokens_details"] or {}
+        return usage["prompt_tokens"], details.get("cached_tokens", 0)
+
+
+class Responses(Chat):
+    path = "/v1/responses"
+
+    def use_tool(self, name, path, result):
+        call = {"name": "read", "arguments": json.dumps({"path": path})}
+        self.turns += [
+            {"type": "function_call", "call_id": name, **call},
+            {"type": "function_call_output", "call_id": name, "output": result},
+        ]
+
+    def body(self):
+        return {
+            "instructions": self.system,
+            "input": list(self.turns),
+            "tools": [{"type": "function", "name": "read", "parameters": SCHEMA}],
+            "max_output_tokens": REPLY_TOKENS,
+        }
+
+    def hear(self, response):
+        self.turns += [item | {"status": "completed"} for item in response["output"]]
+        usage = response["usage"]
+        return usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
+
+
+class Anthropic(Chat):
+    path = "/v1/messages"
+
+    def use_tool(self, name, path, result):
+        use = {"type": "tool_use", "id": name, "name": "read", "input": {"path": path}}
+        said = self.turns.pop()
+        self.turns.append(said | {"content": [*said["content"], use]})
+        self.ask([{"type": "tool_result", "tool_use_id": name, "content": result}])
+
+    def body(self):
+        texts = f"x-anthropic-billing-header: cch={len(self.turns)}", self.system
+        return {
+            "system": [{"type": "text", "text": text} for text in texts],
+            "messages": list(self.turns),
+            "tools": [{"name": "read", "input_schema": SCHEMA}],
+            "max_tokens": REPLY_TOKENS,
+        }
+
+    def hear(self, response):
+        self.turns.append({"role": "assistant", "content": response["content"]})
+        usage = response["usage"]
+        total = sum(usage[key] for key in usage if key.endswith("input_tokens"))
+        return total, usage.get("cache_read_input_tokens", 0)
+
+
+def converse(server):
+    """Yield each exchange of four clients, two of which share a system prompt."""
     letters = random.Random(0)
 
-    def says(role, length):
-        text = "".join(letters.choices(string.ascii_letters, k=length))
-        return {"role": role, "content": text}
+    def text(least=30, most=200):
+        return "".join(
+            letters.choices(string.ascii_letters, k=letters.randint(least, most))
+        )
 
-    system = says("system", 300)
-    chats = [[system], [system]]
-    for turn in range(4):
-        for messages in chats:
-            if turn == 2:  # Another question takes the last one's place.
-                del messages[-2:]
-            messages.append(says("user", letters.randint(30, 200)))
-            request = {"messages": list(messages), "max_tokens": 45, "temperature": 0}
-            # A special token in a reply would be missing from its text.
-            request["logit_bias"] = dict.fromkeys(range(models.SPECIAL_IDS), -100)
-            response = server.chat(request)
-            messages.append(says("assistant", 0))
-            messages[-1]["content"] = response["choices"][0]["message"]["content"]
-            yield {"request": request, "response": response}
+    systems = [text(300, 400) for _ in range(3)]
+    kinds = Chat, Responses, Anthropic, Chat
+    clients = [kind(systems[n % 3]) for n, kind in enumerate(kinds)]
+    for turn in range(5):
+        for client in clients:
+            if turn == 4:  # Another question takes the last one's place.
+                del client.turns[-2:]
+            if turn in (1, 2):
+                client.use_tool(f"call{turn}", text(5, 9), text())
+            else:
+                client.ask(text())
+            request = client.body() | {"model": "tiny", "temperature": 0}
+            response = json.loads(
+                server._request("POST", client.path, json.dumps(request))
+            )
+            yield {"request": request, "response": response}, client.hear(response)
 
 
-def test_the_predicted_hits_of_a_chat_are_the_servers(start, tree, tmp_path):
+def write_tokenizer(folder):
+    """Only `<end>` is special, so that a reply's text lacks none of its tokens."""
+    models.write_tokenizer(folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    for token in tokenizer["added_tokens"]:
+        token["special"] = token["content"] == "<end>"
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
+    config["chat_template"] = TEMPLATE
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+@pytest.fixture(scope="module")
+def served(start, tmp_path_factory):
+    """What one server did, as a gateway's log and as its own."""
+    folder = tmp_path_factory.mktemp("served")
+    write_tokenizer(folder)
     options = {"prefix_match_unit": UNIT, "skip_tokenizer_init": False}
-    with start("gemma3", kind=Server, **options) as server:
-        log, output = list(conversations(server)), server.log()
-    path = tmp_path / "requests.jsonl"
-    path.write_text("".join(f"{json.dumps(line)}\n" for line in log))
-    usage = [line["response"]["usage"] for line in log]
-    served = [(u["prompt_tokens_details"] or {}).get("cached_tokens", 0) for u in usage]
+    options |= {"tokenizer": folder, "served_model_name": "tiny"}
+    options |= {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+    options |= {"enable_log_requests": True, "enable_log_outputs": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_LOGGING_LEVEL", "DEBUG")
+        with start("gemma3", kind=Server, **options) as server:
+            log, counts = zip(*converse(server), strict=True)
+            (folder / "vllm.log").write_text(server.log())
+    (folder / "requests.jsonl").write_text("\n".join(map(json.dumps, log)))
+    lengths, hits = map(list, zip(*counts, strict=True))
+    return SimpleNamespace(folder=folder, lengths=lengths, hits=hits)
 
-    found = advise(tree, "gemma3", "--trace", path, "--fresh-pool")
-    predicted = {row["name"]: row["cached_tokens"] for row in found["results"]}
-    assert predicted[f"patched, unit {UNIT}"] == served
-    assert sum(predicted["stock"]) < sum(served)
-    assert found["traffic"]["prompt_tokens"] == sum(u["prompt_tokens"] for u in usage)
-    assert f"KV cache size: {found['pool']['tokens']:,} tokens" in output
+
+def predicted(found):
+    return {row["name"]: row["cached_tokens"] for row in found["results"]}
+
+
+def test_the_predicted_hits_of_each_api_are_the_servers(served, tree):
+    flags = ["--tokenizer", served.folder]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    log = served.folder / "requests.jsonl"
+    found = advise(tree, "gemma3", "--trace", log, "--fresh-pool", flags=flags)
+    assert predicted(found)[f"patched, unit {UNIT}"] == served.hits
+    assert sum(predicted(found)["stock"]) < sum(served.hits)
+    traffic = found["traffic"]
+    assert (traffic["prompt_tokens"], traffic["conversations"]) == (
+        sum(served.lengths),
+        4,
+    )
+    assert not [
+        n for n in found["notes"] if n.startswith(("Fields", "Prompts", "Requests"))
+    ]
+
+    log = served.folder / "vllm.log"
+    assert f"KV cache size: {found['pool']['tokens']:,} tokens" in log.read_text()
+    own = trace.load(log, Options())
+    assert [call.length for call in own.workload.calls] == served.lengths
+    assert own.workload.least_prefill == traffic["least_prefill_tokens"]
+    assert own.conversations == 4
+
+
+@pytest.mark.slow
+def test_the_servers_own_log_predicts_its_hits(served, tree):
+    log = served.folder / "vllm.log"
+    found = advise(tree, "gemma3", "--trace", log, "--fresh-pool")
+    assert predicted(found)[f"patched, unit {UNIT}"] == served.hits
 
 
 def test_the_predicted_groups_and_pool_are_the_engines(start, tree, tmp_path):

@@ -1,25 +1,24 @@
 """Full-size models' caches, from vLLM's own code, and the command as users run it."""
 
-import gc
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from dataclasses import replace
 from types import SimpleNamespace
 
 import full_size_models
 import pytest
+from a_side import ENVIRONMENT
+from a_side import on_a_side as on_a_side
 
-from kvpatch.advise import description, model, reach, side, trials
+from kvpatch.advise import description, reach, trials
 from kvpatch.advise.deployment import Deployment
 from kvpatch.advise.job import Model
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.sim.capabilities import traits, vllm
-from rig import overlay, trees
-from rig.paths import SCRIPTS, bytecode_dir
+from kvpatch.sim.capabilities import traits
+from kvpatch.traffic.calls import Call, Workload
+from rig import trees
 
 MTP = '{"method": "mtp", "num_speculative_tokens": 3}'
 # A page is the group's layers x block size x KV heads x head size x K and V x bytes.
@@ -48,54 +47,10 @@ EXPECTED = {
 }
 
 
-ENVIRONMENT = {
-    "PYTHONPATH": str(SCRIPTS),
-    "PYTHONPYCACHEPREFIX": str(bytecode_dir()),
-    "PYTHONDONTWRITEBYTECODE": "",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "OMP_NUM_THREADS": "1",
-}
-
-
 def python(*arguments):
     command = [sys.executable, *map(str, arguments)]
     env = os.environ | ENVIRONMENT
     return subprocess.run(command, env=env, capture_output=True, text=True)
-
-
-def become_a_side(root, cache):
-    gc.disable()
-    os.environ.update(ENVIRONMENT, VLLM_CACHE_ROOT=cache)
-    # A user has none of the rig's edits to vLLM.
-    sys.meta_path[:] = [f for f in sys.meta_path if f.__module__ != overlay.__name__]
-    # The hardest case: a CPU build, for which vLLM turns Triton off.
-    info = Path(cache, "vllm-0.dist-info")
-    info.mkdir()
-    (info / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
-    sys.path.insert(0, cache)
-    side.import_vllm(root, {}, "gpu")
-    model.parse_flags("none", [], strict=True)
-    # What every fork would import again.
-    for shared in ("v1.executor.ray_utils", "v1.worker.gpu.attn_utils"):
-        vllm(shared)
-    vllm("model_executor.layers.quantization").get_quantization_config("fp8")
-
-
-def in_a_fork(function, *args):
-    with ProcessPoolExecutor(1, side.FORK) as fork:
-        return fork.submit(function, *args).result()
-
-
-@pytest.fixture(scope="module")
-def on_a_side(tree, tmp_path_factory):
-    """Runs each function in a fork of one process, which has imported vLLM."""
-    start = multiprocessing.get_context("spawn" if "vllm" in sys.modules else "fork")
-    with ProcessPoolExecutor(1, start) as pool:
-        cache = tmp_path_factory.mktemp("cache")
-        pool.submit(become_a_side, str(tree), str(cache)).result()
-        yield lambda *call: pool.submit(in_a_fork, *call).result()
 
 
 def shape(what):
@@ -169,11 +124,30 @@ def test_a_stock_tree_is_advised_and_left_as_it_was(tree, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    assert any(line.startswith("stock 2,464 1.000 231 ") for line in lines)
-    assert any(line.startswith("patched, unit 16 2,016 0.818 7 ") for line in lines)
+    assert any(line.startswith("stock 2,464 1.000 231 231 ") for line in lines)
+    assert any(line.startswith("patched, unit 16 2,016 0.818 7 7 ") for line in lines)
     assert f"The patched rows need `kvpatch apply {stock}`." in lines
     assert lines[-1] == "Use: --prefix-match-unit 32"
     assert before == {p: p.stat().st_mtime_ns for p in (stock / "vllm").rglob("*")}
+
+
+def hits_behind_a_tier(what, pools):
+    found = shape(what)
+    layout = replace(found.layout, max_model_len=4100)
+    blocks = trials.smallest_pool(layout)
+    calls = [Call(((token, 4000),), (9, 1)) for token in (1, 2, 3, 4, 1)]
+    trial = trials._Trial(replace(layout, num_blocks=blocks), pools * blocks)
+    (outcome,) = trials._run_all(Workload("", tuple(calls)), [(trial, None)], True)
+    connector = trials._deployment.simulator(trial.layout, 999).scheduler.connector
+    tier = connector.connector_scheduler.manager._num_chunks
+    return outcome.refusal or outcome.hits[-1], tier, found.tier_bytes
+
+
+@pytest.mark.parametrize(("pools", "hit"), [(1, 0), (8, 3968)])
+def test_a_tier_has_the_blocks_that_its_bytes_buy(on_a_side, tmp_path, pools, hit):
+    name = str(full_size_models.write("gpt-oss-20b", tmp_path))
+    what = Model(name, ["-tp", "2", "--kv-offloading-size", "1.5"])
+    assert on_a_side(hits_behind_a_tier, what, pools) == (hit, 999, 3 << 29)
 
 
 def retention_without_the_flag(text):

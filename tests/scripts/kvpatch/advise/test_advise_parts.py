@@ -1,9 +1,13 @@
 """Layout lines, pool sizes and the choice of flags, none of which needs vLLM."""
 
+import itertools
 import json
 import os
+import pickle
 import sys
 from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -13,8 +17,8 @@ from kvpatch.advise.choice import Row, Variant
 from kvpatch.advise.deployment import Shape
 from kvpatch.advise.job import Job, Model
 from kvpatch.errors import KvpatchError
+from kvpatch.pins import get_pin
 from kvpatch.sim import Group, Layout
-from kvpatch.traffic import synthetic
 
 LINE = (
     "KV cache layout: full block=832 count=1; mamba block=832 count=3; "
@@ -155,42 +159,113 @@ def test_the_reason_for_no_unit_gives_the_figures_or_vllms_refusal():
     assert choice.reason(rows(), {Variant(True, 16): "No."}, layout).endswith(": No.")
 
 
+def test_a_flag_that_gains_less_than_the_rule_asks_is_not_advised():
+    """The finest unit passes the rule, and the coarsest of its equals does not."""
+    assert choice.best(rows(u16=(988, 380), u32=(991, 390))).variant.unit == 16
+    dense = [
+        Row(Variant(True, unit, dense=True), prefill, 400, 1)
+        for unit, prefill in ((None, 807), (16, 800))
+    ]
+    assert choice.best(rows(u16=(900, 400)) + dense).variant == Variant(
+        True, dense=True
+    )
+
+
 def test_a_setting_that_wins_on_stock_is_tried_on_the_series():
     found = [*rows(u16=(990, 8)), Row(Variant(False, dense=True), 800, 400, 1)]
-    assert choice.follow_ups(found, has_resume_policy=True) == [
+    assert set(choice.follow_ups(found, has_resume_policy=True)) == {
         Variant(False, 16),
+        Variant(False, 16, dense=True),
+        Variant(True, dense=True),
         Variant(True, 16, dense=True),
-    ]
+    }
 
 
-class OnlyDenseHits:
-    """A side on which only dense retention gives hits."""
+class Hits:
+    """A side on which a trial gets every hit if `succeeds` says so, and else none."""
+
+    def __init__(self, succeeds):
+        self.succeeds, self.trials = succeeds, []
 
     def submit(self, function, *args):
-        answer = 100
-        if function is trials.run:
-            workload, layouts, _ = args
-            hits = {None: list(workload.limits), 0: [0] * len(workload.calls)}
-            answer = [trials.Outcome(hits[layout.retention]) for layout in layouts]
+        if function is trials._run_all:
+            workload, own, _ = args
+            for trial, file in own:
+                hits = [limit * bool(self.succeeds(trial)) for limit in workload.limits]
+                file.write_bytes(pickle.dumps(trials.Outcome(hits)))
+                self.trials.append(trial)
         future = Future()
-        future.set_result(answer)
+        future.set_result(100)
         return future
 
 
+def studied(stock, patched, **fields):
+    shape = replace(
+        Shape(Layout(GROUPS), 1 << 20, 12.5, 100, 1024, False, []), **fields
+    )
+    sides, shapes = {False: stock, True: patched}, {False: shape, True: shape}
+    return study._Study(Job("", Model("", [])), sides, shapes, study._built_in()).run()
+
+
+def dense(trial):
+    return trial.layout.retention is None
+
+
 @pytest.mark.parametrize(
-    ("has_flag", "advice"),
+    ("has_flag", "advice", "verdict"),
     [
-        (True, "Use: --prefix-cache-retention-interval None"),
-        (False, "Unset: VLLM_PREFIX_CACHE_RETENTION_INTERVAL"),
+        (
+            True,
+            "Use: --prefix-cache-retention-interval None",
+            "Stock with --prefix-cache-retention-interval None is enough.",
+        ),
+        (
+            False,
+            "Unset: VLLM_PREFIX_CACHE_RETENTION_INTERVAL",
+            "Stock with VLLM_PREFIX_CACHE_RETENTION_INTERVAL unset is enough.",
+        ),
     ],
 )
-def test_dense_retention_is_advised_as_the_release_takes_it(has_flag, advice):
-    shape = Shape(Layout(GROUPS), 1 << 20, 12.5, 100, 1000, False, [], has_flag)
-    sides, shapes = ({False: x, True: x} for x in (OnlyDenseHits(), shape))
-    job = Job("", Model("", []))
-    found = study._Study(job, sides, shapes, synthetic.mixed(), 1).run()
-    assert commands.lines(found, None)[-1] == advice
+def test_dense_retention_is_advised_as_the_release_takes_it(has_flag, advice, verdict):
+    found = studied(Hits(dense), Hits(dense), has_retention_flag=has_flag)
+    lines = commands.lines(found, None)
+    assert lines[-1] == advice and verdict in lines
     assert ("--prefix-cache-retention-interval" in json.dumps(found)) == has_flag
+
+
+@pytest.mark.parametrize(
+    ("stock", "patched", "enough"),
+    [
+        (lambda _: True, lambda _: True, "stock"),
+        (dense, lambda _: True, "stock, dense retention"),
+        (lambda t: t.layout.unit, lambda t: t.layout.unit, "stock, unit 64"),
+        (lambda _: False, lambda _: True, None),
+    ],
+)
+def test_stock_is_enough_unless_the_series_clearly_gains(stock, patched, enough):
+    found = studied(Hits(stock), Hits(patched))["stock_is_enough"]
+    assert (found and found["name"]) == enough
+
+
+def test_other_pools_and_a_tier_of_four_pools_on_all_devices_are_tried():
+    side = Hits(lambda trial: trial.layout.num_blocks + trial.tier_blocks > 2048)
+    found = studied(Hits(lambda _: False), side, workers=2, min_blocks=600)
+    rooms = [(t.layout.num_blocks, t.tier_blocks) for t in side.trials[-3:]]
+    assert rooms == [(2048, 0), (4096, 0), (1024, 4096)]
+    half, twice, *more = (row for row in found["room"] if row["patched"])
+    assert "would not start" in half["reason"]
+    least = found["traffic"]["least_prefill_tokens"]
+    assert twice["prefill_tokens"] > least
+    assert [(row["prefill_tokens"], row["kv_offloading_size"]) for row in more] == [
+        (least, None),
+        (least, 8),
+    ]
+
+
+def test_a_tier_that_the_server_has_is_in_every_row():
+    side = Hits(lambda _: True)
+    studied(side, side, tier_bytes=3 << 30)
+    assert {trial.tier_blocks for trial in side.trials} == {3072, 6144}
 
 
 @pytest.mark.parametrize(
@@ -221,3 +296,38 @@ def test_a_side_that_dies_is_one_line(tmp_path, capfd):
     with pytest.raises(KvpatchError, match="out of memory"):
         launch.call(sys.executable, "survey.survey", job)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("saves", [1, 9])
+def test_an_interrupted_run_prints_the_rows_that_it_has(
+    monkeypatch, capsys, tree, saves
+):
+    def interrupt(_, pid, __):
+        """The study gets so far in the folder of the call, and then comes Ctrl-C."""
+        (folder,) = commands_run
+        job, count = pickle.loads(Path(folder, "job").read_bytes()), itertools.count(1)
+
+        def save_and_count(_, fields):
+            save(job, fields)
+            if next(count) == saves:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(launch, "_save", save_and_count)
+        studied(Hits(dense), Hits(lambda _: True))
+
+    def command(*arguments):
+        commands_run.append(arguments[-1])
+        return ["true"]
+
+    save, commands_run = launch._save, []
+    monkeypatch.setattr(launch.interpreter, "command", command)
+    monkeypatch.setattr(launch.os, "waitid", interrupt)
+    monkeypatch.setattr(
+        commands.overlays, "stock_and_patched", lambda *_: (get_pin(), {}, {})
+    )
+    arguments = ["advise", "--layout", "full block=16", "--vllm", str(tree)]
+    assert cli.main(arguments) == 130
+    lines = capsys.readouterr().out.splitlines()
+    assert any(line.startswith("stock  ") for line in lines)
+    assert "Interrupted: some rows are missing." in lines
+    assert ("--prefix-match-unit: leave it unset." in lines) == (saves == 9)

@@ -1,9 +1,8 @@
-"""Each format of trace, as it is published and as users save it."""
+"""The formats that need no vLLM, as they are published and as users save them."""
 
 import gzip
 import json
 import os
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -12,36 +11,17 @@ from hypothesis import strategies as st
 from kvpatch.traffic import files, trace
 from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.options import Options
-from kvpatch.traffic.tokenizing import Source
-from rig import models
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """A token for each character, and one for each of `<user>`, `<end>` and so on."""
-    folder = tmp_path_factory.mktemp("tokenizer")
-    models.write_tokenizer(folder)
-    return Source(str(folder))
 
 
 @pytest.fixture
-def load(tmp_path, source):
-    def load(*records, data=None, source=source, **options):
+def load(tmp_path):
+    def load(*records, data=None, **options):
         path = tmp_path / "trace.jsonl"
         lines = "".join(f"{json.dumps(record)}\n" for record in records)
         path.write_bytes(lines.encode() if data is None else data)
-        return trace.load(path, Options(**options), source)
+        return trace.load(path, Options(**options))
 
     return load
-
-
-def said(*texts):
-    roles = ("user", "assistant")
-    return [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
-
-
-def answer(text, **more):
-    return {"choices": [{"message": {"role": "assistant", "content": text}}], **more}
 
 
 def shape(found):
@@ -49,56 +29,10 @@ def shape(found):
     return [(c.length, c.reply_length, n) for c, n in zip(calls, limits, strict=True)]
 
 
-TURNS = "hello", "hi there", "bye", "ciao"
-FIRST, SECOND = {"messages": said(*TURNS[:1])}, {"messages": said(*TURNS[:3])}
-# <user>hello<end><assistant> is 8 tokens. The reply's <end> has no KV.
-CHAT = [(8, 9, 0), (23, 5, 16)]
-SHAREGPT = {
-    "conversations": [
-        {"from": ("human", "gpt")[i % 2], "value": text} for i, text in enumerate(TURNS)
-    ]
-}
 LOG = [
-    {"request": FIRST, "response": answer(TURNS[1])},
-    {"request": SECOND, "response": answer(TURNS[3])},
+    {"prompt_token_ids": [1, 2, 3], "output_token_ids": [4, 5]},
+    {"prompt_token_ids": [1, 2, 3, 4, 5, 6], "output_token_ids": [7]},
 ]
-FORMS = {
-    "log": LOG,
-    "flat-log": [FIRST | {"response": TURNS[1]}, SECOND | {"response": TURNS[3]}],
-    "conversation-ids": [
-        x["request"] | {"response": x["response"], "conversation": "c1"} for x in LOG
-    ],
-    "bodies-as-strings": [{k: json.dumps(v) for k, v in x.items()} for x in LOG],
-    "out-of-order": [
-        LOG[1] | {"timestamp": "2026-01-01T10:00:00Z"},
-        LOG[0] | {"timestamp": "2026-01-01T10:30:00+01:00"},
-    ],
-    "batch-and-results": [
-        {"custom_id": "a", "url": "/v1/chat/completions", "body": FIRST},
-        {"custom_id": "e", "url": "/v1/embeddings", "body": {"input": "x"}},
-        {"custom_id": "b", "url": "/v1/chat/completions", "body": SECOND},
-        {"custom_id": "b", "response": {"body": answer(TURNS[3])}},
-        {"custom_id": "a", "response": {"body": answer(TURNS[1])}},
-    ],
-    "sharegpt": [SHAREGPT],
-    "transcript": [{"messages": said(*TURNS)}],
-    "growing-transcripts": [{"messages": said(*TURNS[:n])} for n in (2, 4)],
-    "responses": [
-        {"input": TURNS[0], "output": TURNS[1]},
-        {
-            "input": [
-                m | {"content": [{"type": "input_text", "text": m["content"]}]}
-                for m in SECOND["messages"]
-            ],
-            "output": TURNS[3],
-        },
-    ],
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_one_chat_gives_the_same_requests(load, form):
-    assert shape(load(*FORMS[form])) == CHAT
 
 
 @pytest.mark.parametrize(
@@ -114,59 +48,13 @@ def test_every_form_of_one_chat_gives_the_same_requests(load, form):
 @pytest.mark.parametrize("chunk", [1, 1 << 20])
 def test_an_array_reads_as_lines_do(load, monkeypatch, save, chunk):
     monkeypatch.setattr(files, "_CHUNK", chunk)
-    assert shape(load(data=save(LOG))) == CHAT
-
-
-def test_a_log_without_replies_says_that_none_is_reused(load):
-    found = load(FIRST, SECOND)
-    assert found.workload.limits == [0, 8]
-    assert "Replies whose text is not in the log, so never reused: 2." in found.notes
-
-
-def test_a_reply_with_hidden_reasoning_is_not_reused(load):
-    usage = {"completion_tokens": 300}
-    first = {"request": FIRST, "response": answer(TURNS[1], usage=usage)}
-    assert shape(load(first, LOG[1])) == [(8, 300, 0), (23, 5, 8)]
-
-
-def test_a_reply_that_was_cut_off_has_no_kv_for_its_last_character(load):
-    response = answer(TURNS[1])
-    response["choices"][0]["finish_reason"] = "length"
-    found = load({"request": FIRST, "response": response}, LOG[1])
-    assert shape(found) == [(8, 8, 0), (23, 5, 15)]
-
-
-@pytest.mark.parametrize("key", ["cache_salt", "model"])
-@pytest.mark.parametrize("record", [FIRST, {"messages": said(*TURNS[:2])}])
-def test_salts_and_adapters_share_nothing(load, record, key):
-    found = load(*(record | {key: name} for name in "aba"))
-    assert found.workload.limits == [0, 0, 7]
-
-
-def test_completions_go_through_the_tokenizer_alone(load):
-    first = {"prompt": "abc", "response": {"choices": [{"text": "de"}]}}
-    assert load(first, {"prompt": ["abcdef", "abx"]}).workload.limits == [0, 5, 2]
-
-
-def test_images_differ_by_content_and_are_counted_aloud(load):
-    def asking(url):
-        return {"messages": said([{"type": "image_url", "image_url": {"url": url}}])}
-
-    found = load(asking("data:a"), asking("data:b"), asking("data:a"))
-    _, other, same = found.workload.limits
-    assert other < same == found.workload.calls[0].length - 1
-    assert any(note.startswith("Images") for note in found.notes)
+    assert shape(load(data=save(LOG))) == [(3, 2, 0), (6, 1, 4)]
 
 
 def test_text_needs_a_tokenizer_and_token_ids_need_none(load):
-    assert load([1, 2, 3], [1, 2, 4], source=None).workload.limits == [0, 2]
+    assert load([1, 2, 3], [1, 2, 4]).workload.limits == [0, 2]
     with pytest.raises(BadInput, match="trace.jsonl:1: .*name the model"):
-        load(FIRST, source=None)
-
-
-def test_a_missing_chat_template_is_not_blamed_on_the_tokenizer(load, source):
-    with pytest.raises(BadInput, match="^nowhere.jinja: .*--chat-template"):
-        load(FIRST, source=replace(source, chat_template="nowhere.jinja"))
+        load({"prompt": "hello"})
 
 
 IDS = st.lists(st.integers(0, 1), min_size=1, max_size=6)
@@ -223,18 +111,15 @@ def test_sessions_with_clocks_of_their_own_start_one_after_another(load):
     assert [c.session for c in load(*sessions).workload.calls] == [0, 0, 1, 1, 0, 1]
 
 
-def test_a_long_log_is_sampled_by_whole_conversations(load):
-    system = {"role": "system", "content": "Be brief."}
+@pytest.mark.parametrize("sessions", [1, 2, 4, 9])
+def test_sessions_on_one_system_prompt_are_counted_apart(load, sessions):
+    """The cue for a reply, 7 8 9, loses its last token once it is answered."""
     log = [
-        {"messages": [system, *said(f"question {n}", "a", "b", "c", "d")[:turns]]}
-        for turns in (1, 3, 5)
-        for n in range(20)
+        [*range(100, 400), *[n + 20, 7, 8, 50] * turn, n + 20, 7, 8, 9]
+        for turn in (0, 0, 1, 2)
+        for n in range(sessions)
     ]
-    found = load(*log, max_requests=15)
-    sessions = [call.session for call in found.workload.calls]
-    assert len(set(sessions)) == 5 and sessions == sessions[:5] * 3
-    assert found.share == 0.25
-    assert "A sample by conversation: 15 of 60 requests." in found.notes
+    assert load(*log).conversations == sessions
 
 
 def nested(depth):
