@@ -188,6 +188,14 @@ def predicted(found):
     return {row["name"]: row["cached_tokens"] for row in found["results"]}
 
 
+def lacks_replies(notes, tree):
+    """Older releases log no reply to an Anthropic request, and the notes say so."""
+    handler = (tree / "vllm/entrypoints/anthropic/serving.py").read_text()
+    lacks = "enable_log_outputs" not in handler
+    assert lacks == any(note.endswith("never reused: 5.") for note in notes)
+    return lacks
+
+
 def test_the_predicted_hits_of_each_api_are_the_servers(served, tree):
     flags = ["--tokenizer", served.folder]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
@@ -208,7 +216,8 @@ def test_the_predicted_hits_of_each_api_are_the_servers(served, tree):
     assert f"KV cache size: {found['pool']['tokens']:,} tokens" in log.read_text()
     own = trace.load(log, Options())
     assert [call.length for call in own.workload.calls] == served.lengths
-    assert own.workload.least_prefill == traffic["least_prefill_tokens"]
+    lost = own.workload.least_prefill - traffic["least_prefill_tokens"]
+    assert lost == 3 * (REPLY_TOKENS - 1) * lacks_replies(own.notes, tree)
     assert own.conversations == 4
 
 
@@ -216,7 +225,10 @@ def test_the_predicted_hits_of_each_api_are_the_servers(served, tree):
 def test_the_servers_own_log_predicts_its_hits(served, tree):
     log = served.folder / "vllm.log"
     found = advise(tree, "gemma3", "--trace", log, "--fresh-pool")
-    assert predicted(found)[f"patched, unit {UNIT}"] == served.hits
+    hits, right = predicted(found)[f"patched, unit {UNIT}"], list(served.hits)
+    if lacks_replies(found["notes"], tree):
+        del hits[2::4], right[2::4]
+    assert hits == right
 
 
 def test_the_predicted_groups_and_pool_are_the_engines(start, tree, tmp_path):
