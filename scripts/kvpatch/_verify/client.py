@@ -79,7 +79,7 @@ class Client:
             "stream_options": {"include_usage": True},
         }
         replies, hit = [Reply() for _ in prompts], None
-        before = None if self._states_hits else self._counters()
+        before = None if self._states_hits or prompts[1:] else self._counters()
         start = time.monotonic()
         with self._call("/v1/completions", body) as response:
             for line in response.iter_lines(chunk_size=None):
@@ -103,10 +103,9 @@ class Client:
         self._states_hits |= hit is not None
         if hit is None and before and (after := self._counters()):
             queries, hits = (b - a for a, b in zip(before, after, strict=True))
-            if queries == sum(map(len, prompts)):  # Nobody else's are among them.
-                hit = hits // len(prompts)
-        for reply in replies:
-            reply.hit = hit
+            if queries == len(prompts[0]):  # Nobody else's are among them.
+                hit = hits
+        replies[0].hit = hit
         return replies
 
     def _metrics(self) -> str:

@@ -151,7 +151,11 @@ def _lines(found: Judgement, block: int) -> list[str]:
         known = [c for c in its if c.warm.hit is not None]
         hits = [c.warm.hit for c in known if c.warm.hit]
         share = sum(hits) / max(1, sum(c.prompt_tokens for c in known))
-        counts = len(hits), sum(hit % block > 0 for hit in hits), f"{share:.0%}"
+        counts = (
+            f"{len(hits)} of {len(known)}",
+            sum(hit % block > 0 for hit in hits),
+            f"{share:.0%}",
+        )
         warm = median(c.warm.seconds for c in its)
         cold = median(c.cold.seconds for c in its)
         worst = max(c.distance for c in its)

@@ -63,7 +63,7 @@ def judge(script: Script, lengths: Sequence[int]) -> Judgement:
             f"the noise between cold runs would hide {PASSAGE} wrong tokens: "
             "try with less load"
         )
-    elif not any(hits) and len(hits) < len(seen):
+    elif not any(hits) and any(c.warm.hit is None for c in seen if c.kind != "burst"):
         reason = "no hit was reported: serve with --enable-prompt-tokens-details"
     elif not any(hits):
         reason = "no request hit the cache: try one replica, with prefix caching on"

@@ -25,7 +25,7 @@ class Reply:
     seconds: float = 0.0
     """Until the first token."""
     hit: int | None = None
-    """The cached tokens, if the server says. Prompts sent together share a figure."""
+    """The cached tokens, if the server says. Of a batch, it says only the first."""
 
 
 Complete = Callable[[Sequence[Tokens], int, str], list[Reply]]

@@ -118,7 +118,7 @@ def vllm():
     "settings, code, words",
     [
         ({"noise": 0.05}, Exit.OK, "Right"),
-        ({"details": False}, Exit.OK, "50 are known to have hit"),
+        ({"details": False}, Exit.OK, "25 are known to have hit"),
         ({"error_after_hit": lambda _: 0.01}, Exit.DIFFERS, "Wrong"),
         ({"error_after_hit": lambda _: math.nan}, Exit.DIFFERS, "Wrong"),
         ({"error_after_hit": lambda _: 1, "noise": 0.05}, Exit.DIFFERS, "Wrong"),

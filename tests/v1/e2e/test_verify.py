@@ -11,7 +11,8 @@ from cold_and_warm import UNIT
 
 from kvpatch import cli
 from kvpatch.errors import Exit
-from rig import environment, trees
+from kvpatch.pins import get_pin
+from rig import environment, overlay, trees
 from rig.server import Server
 
 # Mamba-2, whose state rounds otherwise in bf16 when a forward pass ends elsewhere.
@@ -25,6 +26,8 @@ SMALL_HYBRID = {
     "ssm_state_size": 16,
 }
 SLOW = pytest.mark.slow
+IS_MAIN_PIN = trees.pin_of(Path(os.environ[overlay.TREE_VARIABLE])) == get_pin()
+ONCE = pytest.mark.skipif(not IS_MAIN_PIN, reason="proves the client, on the main pin")
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +54,13 @@ def hybrid(start, dtype, **options):
     return start("nemotronh_swa", config=SMALL_HYBRID, kind=Server, **options)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=SLOW)])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param("float32", marks=() if IS_MAIN_PIN else SLOW),
+        pytest.param("bfloat16", marks=[SLOW, ONCE]),
+    ],
+)
 def test_right_until_the_copies_are_dropped(start, monkeypatch, tmp_path, dtype):
     """As most servers do, this one has a tokenizer and doesn't state its hits."""
     for_child = environment.for_child
@@ -77,6 +86,7 @@ def test_right_until_the_copies_are_dropped(start, monkeypatch, tmp_path, dtype)
 
 
 @SLOW
+@ONCE
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_stocks_same_step_burst_is_wrong(start, pin, dtype):
     options = {"prefix_match_unit": UNIT, "prefix_cache_retention_interval": 0}
@@ -86,6 +96,7 @@ def test_stocks_same_step_burst_is_wrong(start, pin, dtype):
 
 
 @SLOW
+@ONCE
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_false_alarm_in_20_runs_under_load(start, dtype):
     """Five run at a time, beside a client whose requests hit and decode."""
