@@ -152,6 +152,10 @@ class Checkout(Branch):
         )
 
     def _has_older_series(self, box: Sandbox, **options: bool) -> bool:
+        if self._has_foreign_commits(box.series):
+            plan = self._survey(box, self._store(box, self.head), box.series, **options)
+            if plan.having(State.CONFLICTING):
+                return True
         if not (made := self._recorded_commits()):
             return False
         ours = [patch for patch in box.series if _untagged(patch.subject) in made]
@@ -159,6 +163,21 @@ class Checkout(Branch):
             box, self._store(box, [*made.values()][-1]), ours, **options
         )
         return len(then.having(State.APPLIED)) < len(made)
+
+    def _has_foreign_commits(self, series: Sequence[Patch]) -> bool:
+        """Whether a commit of the project's has a message that this series lacks.
+
+        That tells an older series in a clone or after a rebase, where no record does.
+        """
+        texts = {_untagged(patch.subject): patch.description for patch in series}
+        for subject, commit in self._unreverted(self.head).items():
+            if commit not in self.record.pins:
+                parents, _, body = self.git.log("%P%n%b", "-1", commit)[0].partition(
+                    "\n"
+                )
+                if parents and (subject not in texts or texts[subject] not in body):
+                    return True
+        return False
 
     def _refuse_older_series(self, box: Sandbox) -> None:
         """A new text of a patch must not go on top of its old one."""
@@ -224,18 +243,16 @@ class Checkout(Branch):
         plan = self._survey(box, self._store(box, base), box.series)
         verdicts = {_untagged(v.patch.subject): v for v in plan.verdicts}
         patches: list[tuple[Patch, State | None, list[str]]] = []
+        current = not self._has_foreign_commits(box.series)
         for subject, commit in reversed([*commits.items()]):
             verdict = verdicts.get(subject)
             state = verdict.state if verdict else None
-            if verdict and state is State.APPLIED and commit not in self.record.pins:
+            amendable = current and commit not in self.record.pins
+            if verdict and state is State.APPLIED and amendable:
                 # Whatever else was amended into the commit stays.
-                own = self.git("diff-tree", "-r", "-z", "--name-only", commit).split(
-                    "\0"
-                )
-                extras = [
-                    p for p in box.paths(verdict.patch) if not p.startswith("vllm/")
-                ]
-                without = [path for path in extras if path not in own]
+                own = self.git("diff-tree", "-r", "-z", "--name-only", commit)
+                absent = set(box.paths(verdict.patch)).difference(own.split("\0"))
+                without = sorted(p for p in absent if not p.startswith("vllm/"))
                 patches.append((verdict.patch, state, without))
             else:  # Its own diff, which may be that of an older series.
                 name = verdict.patch.name if verdict else commit[:12]

@@ -9,6 +9,7 @@ from typing import Any
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked
 from kvpatch.installer import _fit
+from kvpatch.installer._pinning import better_series, choose_pin
 from kvpatch.installer.checkout import Checkout
 from kvpatch.installer.choice import choose
 from kvpatch.installer.install import Install
@@ -25,50 +26,6 @@ def _opened(args: Namespace) -> Iterator[tuple[Target, Install | Checkout]]:
     target = find_target(args.path, args.python)
     with locked(target.package):
         yield target, Checkout(target) if target.is_checkout else Install(target)
-
-
-def _pin(args: Namespace, verb: str, tree: Install | Checkout) -> Pin:
-    only = getattr(args, "only", ())
-    if args.pin == "best":
-        recorded = tree.recorded_pin() if verb == "revert" else None
-        if not recorded:
-            best = _fit.best_fit(tree, only)
-            note(f"the series for {best.pin.version} fits best, with {best.summary}")
-        args.pin = recorded or best.pin.version
-    if version := args.pin or tree.recorded_pin():
-        return get_pin(version)
-    if pin := tree.target._own_pin():
-        return pin
-    best = _fit.best_fit(tree, only)
-    advice = (
-        f"the series for {best.pin.version} fits best, with {best.summary}, "
-        f"so run `{_again(args, verb, best.pin)}`"
-    )
-    if verb == "apply" and not best.fitting:
-        known = " or ".join(pin.version for pin in all_pins())
-        advice = f"no patch fits it with any --pin, so install {known}"
-    raise KvpatchError(Exit.UNSUPPORTED, f"{tree.target._why_no_pin()}: {advice}")
-
-
-def _again(args: Namespace, verb: str, pin: Pin) -> str:
-    """Return this run's command for another series. `apply` takes what fits."""
-    given: dict[str, Any] = {"pin": pin.version, "what_fits": verb == "apply"}
-    given = vars(args) | given
-    options = []
-    for name in ("fixes", "only", "skip", "what_fits", "signoff", "force", "dry_run"):
-        if value := given.get(name):
-            options.append(f"--{name.replace('_', '-')}")
-            options += [] if value is True else [",".join(value)]
-    return command_for(Namespace(**given), verb, *options)
-
-
-def _better_series(args: Namespace, tree: Install | Checkout, pin: Pin) -> str | None:
-    if args.only or not (fit := _fit.better_fit(tree, pin)):
-        return None
-    advice = f"`{_again(args, 'apply', fit.pin)}`"
-    if isinstance(tree, Checkout) and tree.recorded_pin():
-        advice = f"`{command_for(args, 'revert')}`, then {advice}"
-    return f"series for {fit.pin.version} fits better, with {fit.summary}: run {advice}"
 
 
 def _patches(pin: Pin, args: Namespace) -> tuple[list[Patch], list[Patch]]:
@@ -134,17 +91,17 @@ def _apply(
 
 def apply(args: Namespace) -> Report:
     with _opened(args) as (target, tree):
-        pin = _pin(args, "apply", tree)
+        pin = choose_pin(args, "apply", tree)
         series, wanted = _patches(pin, args)
         try:
             outcome = _apply(args, tree, pin, series, wanted)
         except _Misfit as error:
-            if better := _better_series(args, tree, pin):
+            if better := better_series(args, tree, pin):
                 raise KvpatchError(error.code, f"{error}; but the {better}") from error
             raise
         better = None
         if outcome.left_out:
-            better = _better_series(args, type(tree)(target), pin)
+            better = better_series(args, type(tree)(target), pin)
     verb = "would apply" if args.dry_run else "applied"
     rows = [("already applied", name) for name in outcome.unchanged]
     rows += [(verb, name) for name in outcome.changed]
@@ -253,7 +210,7 @@ def revert(args: Namespace) -> Report:
         if isinstance(tree, Install) and not only:
             outcome = tree.revert(dry_run=args.dry_run, force=args.force)
         else:
-            pin = _pin(args, "revert", tree)
+            pin = choose_pin(args, "revert", tree)
             series = read_series(pin)
             going = named(series, only)
             if isinstance(tree, Install):
@@ -287,7 +244,7 @@ def _outcome_report(
 
 def status(args: Namespace) -> Report:
     with _opened(args) as (target, tree):
-        pin = _pin(args, "status", tree)
+        pin = choose_pin(args, "status", tree)
         verdicts = tree.status(pin, *_patches(pin, args)).verdicts
     if tree.interrupted:
         note("a run was cut short: `kvpatch apply` or `kvpatch revert` puts it right")

@@ -93,14 +93,18 @@ def test_an_upgrade_keeps_a_split_off_fix_and_adds_no_feature(
     assert states(site) == ["applied", "applied", "absent"]
 
 
-@pytest.mark.parametrize("buried", [False, True])
-def test_a_checkout_reverts_an_older_series_first(kvpatch, fork, patches, buried):
+@pytest.mark.parametrize("place", ["on top", "buried", "in a clone"])
+def test_a_checkout_reverts_an_older_series_first(kvpatch, fork, patches, place):
     kvpatch("apply", fork)
-    if buried:
+    if place == "buried":
         commit(fork, "Mine", {"mine.txt": "1\n"})
+    if place == "in a clone":
+        shutil.rmtree(fork / ".git/kvpatch")
     rewrite_fix_pool(patches)
-    kvpatch("apply", fork).refused(Exit.CONFLICT, "another series", "kvpatch revert")
-    assert len(kvpatch("revert", fork, "--json").json["reverted"]) == 3
+    run = kvpatch("apply", fork, "--what-fits")
+    run.refused(Exit.CONFLICT, "another series")
+    revert = run.advice("kvpatch revert")[1:]
+    assert len(kvpatch(*revert, "--json").json["reverted"]) == 3
     assert holds(fork, TINY)
     assert kvpatch("apply", fork).code == Exit.OK
     assert holds(fork, {"vllm/pool.py": lines("b", b10=3)})
