@@ -17,7 +17,7 @@ from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, 
 from kvpatch.series import Severity
 from kvpatch.sim import Group, traits
 from kvpatch.sim.capabilities import has_field, vllm
-from kvpatch.sim.connectors import mooncake, simple_offload
+from kvpatch.sim.connectors import cpu_offload, mooncake, simple_offload
 
 
 @probe(Kind.FAULT, "truncate-full-groups", needs=(CONNECTOR, DCP))
@@ -258,3 +258,83 @@ def priority_blocks_parked_load() -> Seen:
     engine.scheduler.finished_recving_kv_req_ids.add(parked.request_id)
     ran = sum(engine.step().total_num_scheduled_tokens for _ in range(10))
     return not ran, f"ten steps ran {ran} tokens"
+
+
+@probe(Kind.FAULT, "offload-sync-mamba-state", needs=(CONNECTOR, MAMBA))
+def sync_load_misses_state() -> Seen:
+    """With sync_load_budget_bytes, a step reads a copy of a Mamba state that was
+    made before its load: wrong output."""
+    tier = cpu_offload(100, sync_load_budget_bytes=1 << 50)
+    engine = Subject(full(16), mamba(16), connect=tier)
+    engine.run(range(40))
+    require(engine.scheduler.reset_prefix_cache(), "the cache can't be reset")
+    request = engine.add(range(70))
+    loads = list(engine.scheduler.schedule().kv_connector_metadata.load_jobs.values())
+    require(len(loads) == 1, "a stored prompt is not loaded")
+    if not getattr(loads[0], "sync", False):
+        return False, "the load is asynchronous"
+    runner = vllm("v1.worker.gpu.model_runner").GPUModelRunner
+    before, found, _ = inspect.getsource(runner.execute_model).partition("pre_forward(")
+    require(bool(found), "a step does not call pre_forward")
+    require("preprocess_state(" in before, "a step copies states in a new way")
+    missed = engine.blocks(request, 1)[-1].block_id not in loads[0].dst_spec.block_ids
+    return missed, f"the load {'misses' if missed else 'writes'} the running block"
+
+
+@probe(Kind.FAULT, "mamba-stale-handoff", needs=(CONNECTOR, MAMBA))
+def handoff_of_reused_block() -> Seen:
+    """A connector is told to store a Mamba state from a block that has been given
+    to another request: wrong KV."""
+    engine = Subject(full(4), mamba(4), retention=DENSE, num_blocks=20)
+    manager, pool, request = engine.manager, engine.pool, engine.request(range(3), 8)
+    if not hasattr(manager, "take_boundary_state_offloads"):
+        return False, "this vLLM hands off no state at a block's end"
+    # Drafts cross the block's end, and the step's output accepts them.
+    for count in (3, 2):
+        manager.allocate_slots(request, count)
+        request.num_computed_tokens += count
+    state = engine.blocks(request, 1)[0]
+    request.append_output_token_ids([3, 4, 5])
+    manager.cache_blocks(request, 5)
+    require(state.block_hash is not None, "the state is not cached")
+    manager.allocate_slots(request, 1)
+    if state.ref_cnt:
+        return False, "the state's block is held"
+    pool.get_new_blocks(pool.get_num_free_blocks())
+    offers = manager.take_boundary_state_offloads().get(request.request_id, [])
+    stale = state.block_id in [block for _, block, _ in offers]
+    return stale, f"a reallocated block is {'' if stale else 'not '}handed off"
+
+
+@probe(Kind.FAULT, "offload-unwritten-tokens", needs=(CONNECTOR,))
+def offload_stores_unwritten() -> Seen:
+    """CPU offload stores a finished request's last block although its last slots
+    were never written: wrong KV."""
+    tier = cpu_offload(100, offload_prompt_only=False)
+    engine = Subject(full(16), connect=tier, max_batched_tokens=40)
+    engine.run(range(31))  # The sampled token ends the second block.
+    failed = engine.add([OTHER] * 60)
+    engine.step()
+    require(failed.num_computed_tokens == 40, "the prefill is not cut in a block")
+    error = vllm("v1.request").RequestStatus.FINISHED_ERROR
+    engine.scheduler.finish_requests(failed.request_id, error)
+    engine.drain()
+    stored = engine.worker.blocks_stored
+    require(stored >= 3, "whole blocks are not stored")
+    return stored > 3, f"3 blocks were written whole, and {stored} are stored"
+
+
+@probe(Kind.FAULT, "offload-mtp-lookahead", needs=(CONNECTOR, DRAFT_KV))
+def offload_stores_early_draft() -> Seen:
+    """CPU offload stores a multi-module MTP drafter's block before the tokens that
+    it depends on are known: wrong draft KV."""
+    layers = full(16), full(16, draft=True)
+    tier = cpu_offload(100)
+    engine = Subject(*layers, lookahead=3, marks_draft_groups=True, connect=tier)
+    request = engine.add(range(33), max_tokens=8)
+    jobs = engine.scheduler.schedule().kv_connector_metadata.store_jobs.values()
+    stored = {block for job in jobs for block in job.src_spec.block_ids.tolist()}
+    first, second, *_ = (block.block_id for block in engine.blocks(request, 1))
+    require(first in stored, "the drafter's first block is not stored")
+    end = 32 if second in stored else 16
+    return end > 30, f"of a prompt of 33 tokens, the drafter's first {end} are stored"
