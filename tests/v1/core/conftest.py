@@ -6,7 +6,8 @@ import pytest
 
 from rig import trees
 
-SEEDS = range(400)
+SEEDS = 400
+OFFLOAD_SEEDS = 100
 
 # Each of hundreds of connectors would say that its API is experimental.
 logging.getLogger("vllm.distributed").setLevel(logging.ERROR)
@@ -14,9 +15,10 @@ logging.getLogger("vllm.distributed").setLevel(logging.ERROR)
 
 @pytest.fixture(scope="session")
 def scenarios():
-    from scenarios import random_scenario
+    from scenarios import FIRST_OFFLOAD_SEED, random_scenario
 
-    return [random_scenario(seed) for seed in SEEDS]
+    offloading = range(FIRST_OFFLOAD_SEED, FIRST_OFFLOAD_SEED + OFFLOAD_SEEDS)
+    return [random_scenario(seed) for seed in (*range(SEEDS), *offloading)]
 
 
 @pytest.fixture(scope="session")

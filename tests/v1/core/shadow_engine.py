@@ -5,7 +5,12 @@ import itertools
 import random
 from typing import NamedTuple
 
-from shadow_checks import Router, check_common_prefix, check_pool_is_free
+from shadow_checks import (
+    Router,
+    check_common_prefix,
+    check_extra_share,
+    check_pool_is_free,
+)
 from shadow_connector import OffloadConnector, StoreTransfers
 from shadow_offload import OffloadTransfers
 from shadow_worker import VOCAB, Sequence, ShadowWorker, admitted
@@ -73,7 +78,7 @@ class Step(NamedTuple):
 
 
 class ShadowEngine(Simulator):
-    def __init__(self, layout, connector=None, seed=0, **options):
+    def __init__(self, layout, connector=None, seed=0, checks_share=False, **options):
         worker = functools.partial(ShadowWorker, seed=seed)
         super().__init__(layout, worker, connector=connector, **options)
         if isinstance(self.scheduler.connector, OffloadConnector):
@@ -82,6 +87,7 @@ class ShadowEngine(Simulator):
         elif _offloads(self.scheduler):
             self.worker.transfers = OffloadTransfers(self, self.worker.pages, seed)
         self.router = Router(self) if layout.kv_events else None
+        self.checks_share = checks_share  # That scans the pool after each step.
         self.every_request = []
         self.requests = {}
         self.admitted_at = {}
@@ -139,6 +145,12 @@ class ShadowEngine(Simulator):
                 set(output.preempted_req_ids or ()),
             )
         )
+        return output
+
+    def step(self):
+        output = super().step()
+        if self.checks_share:
+            self.verify(check_extra_share, self)
         return output
 
     def run(self, num_steps):

@@ -8,7 +8,13 @@ from unittest import mock
 import outcomes
 import pytest
 from scenarios import Scenario
-from shadow_checks import FalseCommonPrefix, FalseEvent, Leak, check_common_prefix
+from shadow_checks import (
+    FalseCommonPrefix,
+    FalseEvent,
+    Leak,
+    OverShare,
+    check_common_prefix,
+)
 from shadow_engine import ShadowEngine, image, text
 from shadow_worker import WrongKV
 from vllm.v1.core import kv_cache_utils
@@ -24,7 +30,7 @@ WINDOWED = Group("full", 32), Group("swa", 32, 64)
 
 def test_worker_notices_a_copy_of_an_unwritten_page(monkeypatch):
     monkeypatch.setattr(
-        SingleTypeKVCacheManager, "copies_unwritten_kv", lambda *args: False
+        SingleTypeKVCacheManager, "hit_awaits_this_step", lambda *args: False
     )
     engine = ShadowEngine(Layout(WINDOWED, 4))
     engine.verify = lambda *_: None  # Only the worker's own checks.
@@ -155,6 +161,17 @@ def test_router_notices_a_key_at_which_no_hit_can_end():
     engine.pool.cache_partial_block(request, block, 48, 0, 32)
     with pytest.raises(FalseEvent, match="no hit can end"):
         engine.router.check()
+
+
+@pytest.mark.patch("reuse-reply")
+@pytest.mark.parametrize("is_bounded", [True, False])
+def test_extra_points_beyond_their_share_are_noticed(is_bounded):
+    engine = outcomes.engine_for(Scenario(Layout(WINDOWED, 4, num_blocks=100)))
+    if not is_bounded:
+        engine.manager.retention_policy.claims.share = 10**9
+    with contextlib.nullcontext() if is_bounded else pytest.raises(OverShare):
+        for seed in range(8):
+            engine.serve(text(100, seed), max_tokens=70)
 
 
 def test_a_leaked_block_is_noticed():
