@@ -4,6 +4,7 @@ import base64
 import csv
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -69,8 +70,12 @@ class Target:
         raise KvpatchError(
             Exit.UNSUPPORTED,
             f"{self._why_no_pin()}: install {known}, or give --pin the series that "
-            "`kvpatch status --pin best` takes for it",
+            f"`{self._command('status', '--pin', 'best')}` takes for it",
         )
+
+    def _command(self, verb: str, *options: str) -> str:
+        """Return a command to advise. With no path, it would act on another vLLM."""
+        return shlex.join(["kvpatch", verb, str(self.root), *options])
 
     def _why_no_pin(self) -> str:
         if version := self.version():

@@ -185,7 +185,7 @@ class Checkout(Branch):
             raise KvpatchError(
                 Exit.CONFLICT,
                 f"{self.root} has the commits of another series: "
-                f"run `{shlex.join(['kvpatch', 'revert', str(self.root)])}`, "
+                f"run `{self.target._command('revert')}`, "
                 "then this command again",
             )
 

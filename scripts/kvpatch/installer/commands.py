@@ -247,7 +247,8 @@ def status(args: Namespace) -> Report:
         pin = choose_pin(args, "status", tree)
         verdicts = tree.status(pin, *_patches(pin, args)).verdicts
     if tree.interrupted:
-        note("a run was cut short: `kvpatch apply` or `kvpatch revert` puts it right")
+        revert = command_for(args, "revert")
+        note(f"a run was cut short: run it again, or undo it with `{revert}`")
     rows = [(v.state.value, v.patch.name, v.detail) for v in verdicts]
     fields = {
         "pin": pin.version,

@@ -119,10 +119,13 @@ class Install(InstalledFiles):
         with sandbox(pin, series) as box:
             found = self._survey_now(box, series).found
             if self.record and not set(self.record.patches).issubset(found):
+                # Naming one recorded patch brings the others, and adds nothing.
+                one = [patch.name for patch in self._earlier(series, found)[:1]]
+                only = ["--only", *one] if one else ["--fixes"]
                 raise KvpatchError(
                     Exit.CONFLICT,
                     f"{self.root} has an older series, or a run was cut short: "
-                    "run `kvpatch apply` first",
+                    f"run `{self.target._command('apply', *only)}` first",
                 )
             start = box.store(self._originals(box))
             theirs = survey(box, start, [], checkout=False).found

@@ -219,8 +219,8 @@ class InstalledFiles:
     def _edited_error(self) -> KvpatchError:
         return KvpatchError(
             Exit.CONFLICT,
-            f"{self.root / self.edited[0]} was edited after `kvpatch apply`: "
-            "undo the edit, or discard it with `kvpatch revert --force`"
+            f"{self.root / self.edited[0]} was edited after `kvpatch apply`: undo the "
+            f"edit, or discard it with `{self.target._command('revert', '--force')}`"
             + ("" if self.hashes else f"; if vLLM was replaced, delete {self.folder}"),
         )
 

@@ -24,14 +24,15 @@ def import_(args: Namespace) -> Report:
 
 
 def export(args: Namespace) -> Report:
+    pin = get_pin(args.pin)
     changed = export_series(
-        get_pin(args.pin),
+        pin,
         check=args.check,
         force=args.force,
         share=getattr(args, "share", False),
     )
     if changed and args.check:
-        note("these files differ from an export: run `kvpatch export`")
+        note(f"these differ from an export: run `kvpatch export --pin {pin.version}`")
     code = Exit.DIFFERS if changed and args.check else Exit.OK
     return Report([str(path) for path in changed], code=code)
 

@@ -71,7 +71,8 @@ def import_series(pin: Pin, *, force: bool = False) -> Path:
             raise KvpatchError(
                 Exit.CONFLICT,
                 f"{pin.folder} has changed, but {tree} has work that is not exported: "
-                "save it on a branch, then discard it with `kvpatch import --force`",
+                "save it on a branch, then discard it with "
+                f"`kvpatch import --pin {pin.version} --force`",
             )
         git("checkout", "--quiet", *["--force"] * force, "-B", BRANCH, tip)
         _mark_synced(git, patches)
@@ -109,7 +110,8 @@ def export_series(
             raise KvpatchError(
                 Exit.CONFLICT,
                 f"{pin.folder} has changed since the last import: "
-                "overwrite that change with `kvpatch export --force`",
+                "overwrite that change with "
+                f"`kvpatch export --pin {pin.version} --force`",
             )
         pin.folder.mkdir(exist_ok=True)
         for path, data in changes.items():

@@ -6,10 +6,11 @@ import shutil
 import pytest
 from tiny_vllm import PATCHED, STOCK, code, commit, git, holds, install, lines, write
 
-from kvpatch.errors import Exit
+from kvpatch.errors import Exit, KvpatchError
 from kvpatch.prober import commands
 from kvpatch.prober.check import Finding
 from kvpatch.probes.registry import Kind, Probe, Result
+from kvpatch.target import find_target
 
 NEWER_CORE = {"vllm/core.py": lines("a", a10=7)}
 MY_POOL = {"vllm/pool.py": lines("b", b10=9)}
@@ -88,6 +89,21 @@ def test_the_other_commands_get_one_too(kvpatch, fork, newer_series, verb, exit_
     advice = kvpatch(verb, fork).advice("kvpatch")
     assert advice == ["kvpatch", verb, str(fork), "--pin", "1.1.0"]
     assert kvpatch(*advice[1:]).code == exit_code
+
+
+def test_advise_points_to_the_best_fit(kvpatch, site, newer_series):
+    install(site, STOCK | NEWER_CORE, "1.0.1")
+    with pytest.raises(KvpatchError) as refusal:
+        find_target(site).pin()
+    command = shlex.split(str(refusal.value).split("`")[1])
+    assert "1.1.0 fits best" in kvpatch(*command[1:]).err
+
+
+def test_a_cut_run_is_undone_as_advised(kvpatch, follow, site):
+    kvpatch("apply", site)
+    (site / "vllm/.kvpatch-tmp").mkdir()
+    follow(kvpatch("status", site).advice("kvpatch revert"))
+    assert holds(site, code(STOCK)) and not kvpatch("status", site).err
 
 
 def test_the_best_fit_has_what_only_asks_for(kvpatch, follow, site, newer_series):

@@ -239,7 +239,7 @@ def test_an_edit_after_apply_is_never_lost_unasked(kvpatch, site):
     for command in (["revert"], ["apply"], ["apply", "--force"]):
         kvpatch(*command, site).refused(Exit.CONFLICT, "core.py was edited")
     assert snapshot(site) == before
-    kvpatch("revert", site, "--force")
+    kvpatch(*kvpatch("revert", site).advice("kvpatch revert")[1:])
     assert snapshot(site) == stock
 
 

@@ -71,7 +71,9 @@ def test_an_installs_patch_gives_way_to_its_heir(kvpatch, states, site, patches)
     kvpatch("apply", site, "--only", "fix-pool")
     rewrite_fix_pool(patches)
     run = kvpatch("revert", site, "--only", "fix-pool")
-    run.refused(Exit.CONFLICT, "older series", "`kvpatch apply`")
+    run.refused(Exit.CONFLICT, "older series")
+    kvpatch(*run.advice("kvpatch apply")[1:])
+    assert states(site) == ["absent", "applied", "absent"]
     kvpatch("apply", site, "--only", "fix-core")
     assert states(site) == ["applied", "applied", "absent"]
     assert kvpatch("revert", site, "--only", "fix-pool").code == Exit.OK

@@ -89,9 +89,9 @@ def test_export_adds_and_removes_patches_and_keeps_the_rest(kvpatch, work, patch
     git(work, "reset", "--quiet", "--hard", "HEAD^")
     commit(work, "Add\n\nPatch-Name: new", NEW)
     before = snapshot(patches)
-    assert kvpatch("export", "--check").code == Exit.DIFFERS
-    assert snapshot(patches) == before
-    assert kvpatch("export").code == Exit.OK
+    run = kvpatch("export", "--check")
+    assert run.code == Exit.DIFFERS and snapshot(patches) == before
+    assert kvpatch(*run.advice("kvpatch export --pin")[1:]).code == Exit.OK
     assert (patches / "series").read_text() == series + "new.patch\n"
     names = {path.stem for path in patches.glob("*.patch")}
     assert names == {"fix-core", "fix-pool", "new", "draft"}
@@ -120,8 +120,9 @@ def test_export_refuses_a_commit_that_makes_no_patch(
 
 def test_export_does_not_overwrite_newer_patches(kvpatch, work, patches):
     drop_last_patch(patches)
-    kvpatch("export").refused(Exit.CONFLICT, "--force")
-    assert kvpatch("export", "--force").code == Exit.OK
+    run = kvpatch("export")
+    run.refused(Exit.CONFLICT, "--force")
+    assert kvpatch(*run.advice("kvpatch export --pin")[1:]).code == Exit.OK
     assert "feature" in (patches / "series").read_text()
 
 
@@ -142,9 +143,10 @@ def test_import_keeps_unexported_work_unless_forced(kvpatch, work, patches, comm
         commit(work, "Mine", mine)
     assert kvpatch("import").code == Exit.OK
     drop_last_patch(patches)
-    kvpatch("import").refused(Exit.CONFLICT, "not exported", "--force")
+    run = kvpatch("import")
+    run.refused(Exit.CONFLICT, "not exported", "--force")
     assert holds(work, mine)
-    assert kvpatch("import", "--force").code == Exit.OK
+    assert kvpatch(*run.advice("kvpatch import --pin")[1:]).code == Exit.OK
     assert not holds(work, mine)
 
 
