@@ -18,6 +18,7 @@ from kvpatch.probes._needs import (
     OVERLAP,
     PARTIAL,
     PRIORITY,
+    THRESHOLD,
     TWO_FULL,
     WINDOW,
 )
@@ -52,6 +53,7 @@ def lacks(
         CONNECTOR: args.kv_transfer_config or args.kv_offloading_size,
         DCP: layout.dcp > 1,
         PRIORITY: layout.priority,
+        THRESHOLD: layout.chunk_limit,
         OVERLAP: layout.async_scheduling or args.pipeline_parallel_size > 1,
         EVENTS: args.kv_events_config,
     }

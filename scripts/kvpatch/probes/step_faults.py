@@ -1,11 +1,22 @@
 """Faults in scheduling a step: preemption, padding and steps in flight."""
 
 from typing import Any
+from unittest import mock
 
-from kvpatch.probes._needs import CACHING, CONNECTOR, DRAFTER, MAMBA, OVERLAP, PRIORITY
-from kvpatch.probes.registry import Kind, Seen, probe, require
+from kvpatch.probes._needs import (
+    CACHING,
+    CONNECTOR,
+    DRAFTER,
+    MAMBA,
+    OVERLAP,
+    PARTIAL,
+    PRIORITY,
+    THRESHOLD,
+)
+from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.probes.subject import OTHER, Subject, full, mamba
 from kvpatch.sim import Group, Stalled, min_blocks
+from kvpatch.sim.capabilities import has_module, vllm
 from kvpatch.sim.simulator import REPLY_TOKEN
 
 
@@ -28,6 +39,68 @@ def preempted_step_cached() -> Seen:
     hit = engine.lookup(range(1000))
     require(hit > 0, "a cached prefix gives no hit")
     return hit > written, f"{written} written tokens hit {hit}"
+
+
+@probe(Kind.FAULT, "pass-over-waiting-copy", needs=(CACHING,))
+def waiting_hit_ends_admission() -> Seen:
+    """A request that must wait a step for its hit holds up every request behind it."""
+    engine = Subject(full(16), mamba(16))
+    prompts = range(20), range(20), [OTHER] * 10
+    first, twin, other = (engine.add(prompt).request_id for prompt in prompts)
+    ran = engine.step().num_scheduled_tokens
+    require(first in ran and twin not in ran, "the second of two twins does not wait")
+    return other not in ran, f"{len(ran)} of the 2 requests that could start did"
+
+
+@probe(Kind.FAULT, "bidirectional-image-split", needs=(THRESHOLD,))
+def image_over_threshold() -> Seen:
+    """An image that must prefill in one step is split, or waits forever, if it is
+    longer than the long-prefill threshold."""
+    inputs = vllm("multimodal.inputs")
+    engine = Subject(
+        full(16), bidirectional_images=True, encoder_budget=200, chunk_limit=32
+    )
+    for token in range(2):
+        image = inputs.MultiModalFeatureSpec(
+            data=inputs.MultiModalKwargsItem.dummy(),
+            modality="image",
+            identifier=str(token),
+            mm_position=inputs.PlaceholderRange(offset=8, length=40),
+        )
+        engine.add([token] * 60, mm_features=[image])
+    with crash(Stalled) as crashed:
+        engine.drain()
+        ends = sorted(engine.chunk_ends)
+        split = any(8 < end < 48 for end in ends)
+        return split, f"an image lies from 8 to 48, and chunks end at {ends}"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "connector-refused-load", needs=(CACHING, PARTIAL, CONNECTOR))
+def refused_load_keeps_cut_hit() -> Seen:
+    """A hit that was cut for a load stays cut when the auxiliary output connector
+    refuses that load: wrong KV."""
+    module = "distributed.aux_output_connector"
+    if not has_module(module) or not hasattr(
+        vllm(f"{module}.connector").AuxOutputSchedulerConnector, "cap_external_hit"
+    ):
+        return False, "nothing refuses a load in this vLLM"
+    engine = Subject(full(16), mamba(16), unit=4)
+    engine.prefill(range(41), [40])
+    require(engine.lookup(range(60)) == 40, "a cached prompt gives no partial hit")
+    engine.add(range(60))
+    engine.override(
+        connector=mock.Mock(
+            supports_divergent_local_hybrid_hits=False,
+            get_num_new_matched_tokens=lambda *_: (16, False),
+        ),
+        aux_output_connector=mock.Mock(
+            max_cache_hit=lambda _: None, cap_external_hit=lambda *_: 0
+        ),
+    )
+    (admitted,) = engine.scheduler.schedule().scheduled_new_reqs
+    hit = admitted.num_computed_tokens
+    return hit not in (0, 40), f"the state is cached at 40, and the hit is {hit}"
 
 
 @probe(Kind.FAULT, "deferred-free-preemption", needs=(CONNECTOR, OVERLAP))
