@@ -43,6 +43,7 @@ _OPT = _config("OPTForCausalLM", "opt", 2048)
 _LLAMA = _config("LlamaForCausalLM", "llama", 131072)
 
 CONFIGS: dict[str, Json] = {
+    "distilbert/distilgpt2": _config("GPT2LMHeadModel", "gpt2", 1024),
     "facebook/opt-125m": _OPT,
     "facebook/opt-350m": _OPT,
     "meta-llama/Llama-3.2-1B-Instruct": _LLAMA,

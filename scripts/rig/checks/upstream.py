@@ -1,11 +1,14 @@
 """Every upstream test that passes on stock passes on the patched tree."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
 from kvpatch.git import Git
+from kvpatch.series import read_series
 from kvpatch.stock import STOCK
-from rig.checks import pytests
+from rig import trees
+from rig.checks import _importers, pytests
 from rig.checks.changes import Change, function_of
 from rig.checks.jobs import Result
 from rig.checks.pytests import FAILED, PASSED, WHOLE_RUN, Outcomes
@@ -14,11 +17,12 @@ SUITES = {
     "core": ["tests/v1/core"],
     "connectors": ["tests/v1/kv_connector/unit"],
     "offload": ["tests/v1/kv_offload", "tests/v1/simple_kv_offload"],
+    "beyond": [],  # Found from what the series changes.
 }
 
 _UNIT = "tests/v1/kv_connector/unit"
 
-# docs/testing.md gives the same list with its reasons.
+# docs/upstream-tests.md gives the same list with its reasons.
 LEFT_OUT = (
     # These start an engine on a published model's weights.
     "tests/v1/core/prefix_cache/test_hybrid_prefix_cache_hit_rate.py",
@@ -55,6 +59,33 @@ LEFT_OUT = (
 def check(suite: str, stock: Path, patched: Path) -> Result:
     """Run the suite patched; then, on stock, every test that did not pass there."""
     targets = SUITES[suite]
+    if not targets:
+        return _check_beyond(stock, patched)
+    return _run_both(targets, stock, patched)
+
+
+def _check_beyond(stock: Path, patched: Path) -> Result:
+    """Run the cleared files among those outside the suites that the series reaches."""
+    pin = trees.pin_of(stock)
+    changed = {
+        path.decode()
+        for patch in read_series(pin)
+        for path in re.findall(rb"(?m)^\+\+\+ b/(vllm/\S+)", patch.data)
+    }
+    folders = tuple(f"{folder}/" for suite in SUITES.values() for folder in suite)
+    found = [f for f in _importers.reached(stock, changed) if not f.startswith(folders)]
+    listing = Path(__file__).with_name(f"cleared-{pin.version}.txt")
+    cleared = listing.read_text().split() if listing.exists() else []
+    targets = [file for file in found if file in cleared]
+    for file in found:
+        if file not in cleared:
+            print(f"reached, but not cleared to run: {file}")
+    result = _run_both(targets, stock, patched) if targets else Result()
+    result.notes.append(f"{len(targets)} of {len(found)} files")
+    return result
+
+
+def _run_both(targets: list[str], stock: Path, patched: Path) -> Result:
     after = pytests.upstream(patched, targets, LEFT_OUT)
     before = pytests.upstream(
         stock, targets, LEFT_OUT, keep=lambda test: after.get(test) != PASSED

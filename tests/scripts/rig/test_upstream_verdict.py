@@ -2,6 +2,7 @@
 
 import pytest
 
+from rig.checks._importers import reached
 from rig.checks.pytests import FAILED, PASSED, SKIPPED, WHOLE_RUN
 from rig.checks.upstream import compare
 
@@ -40,3 +41,35 @@ def test_a_patch_may_replace_a_row_of_a_test_that_it_edits():
     stock = {f"{TEST}[refused]": PASSED}
     assert not compare(stock, {f"{TEST}[taken]": PASSED}, edited=[TEST]).failures
     assert compare(stock, {f"{TEST}[refused]": FAILED} | FINE, edited=[TEST]).failures
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("import vllm.core.pool as pool", True),
+        ("from vllm.core.pool import Pool", True),
+        ("from vllm.core import (\n    other,  # Unchanged.\n    pool,\n)", True),
+        ("def test():\n    from vllm.core.pool import Pool", True),
+        ("patch('vllm.core.pool.Pool.free')", True),
+        ("from vllm import Pool\nPool.__new__(Pool)", True),
+        ("import vllm\nMock(spec=vllm.Pool)", True),
+        ("from .outer import make", True),
+        ("from tests.unit import inner", True),
+        ("from tests.utils import Server", False),
+        ("from vllm.core.pool_stats import Stats", False),
+        ("from vllm.core import other  # Not pool.", False),
+    ],
+)
+def test_the_files_that_a_change_reaches_are_found(source, found, tmp_path):
+    files = {
+        "vllm/core/pool.py": "class Pool: ...",
+        "tests/utils.py": "import vllm.core.pool",
+        "tests/unit/inner.py": "import vllm.core.pool",
+        "tests/unit/outer.py": "from .inner import make",
+        "tests/unit/test_it.py": source,
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    changed = ["vllm/core/pool.py", "vllm/core/added.py"]
+    assert reached(tmp_path, changed) == ["tests/unit/test_it.py"] * found
