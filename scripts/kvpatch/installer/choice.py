@@ -27,7 +27,7 @@ def choose(
     skipped = named(series, _known_here(series, skip))
     for patch in skipped:
         if patch.name not in map(name_of, skip):
-            old = ", ".join(patch.names.intersection(map(name_of, skip)))
+            old = ", ".join(sorted(patch.names.intersection(map(name_of, skip))))
             note(f"skipping all of {patch.name}, which replaces {old}")
     out = dependents(series, [patch.name for patch in skipped])
     for patch in out:

@@ -11,7 +11,9 @@ from kvpatch.installer.sandbox import files_at, sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Tier, all_pins
+from kvpatch.prober.verdict import cure_options
 from kvpatch.probes import PROBES
+from kvpatch.probes.registry import Kind
 from kvpatch.series import UPSTREAM_STATUS, all_names, closure, read_series
 from kvpatch.stock import BRANCH, STOCK, stock_repo
 
@@ -111,3 +113,9 @@ def test_every_patch_is_well_formed(pin):
 def test_every_probe_names_real_patches():
     names = all_names(patch for pin in PINS for patch in read_series(pin))
     assert {name for probe in PROBES for name in probe.patches} - names == set()
+
+
+@each_pin
+def test_no_cure_brings_a_feature(pin):
+    faults = [probe for probe in PROBES if probe.kind is Kind.FAULT]
+    assert cure_options(pin, faults)[1] == ["--fixes"]
