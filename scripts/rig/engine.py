@@ -7,8 +7,9 @@ import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -47,13 +48,13 @@ class Reply:
 
     def distance(self, other: "Reply") -> float:
         """Return the largest difference between two replies' logprobs."""
-        gaps = [
-            abs(mine - theirs)
-            for step in zip(self.logprobs, other.logprobs, strict=True)
-            for mine, theirs in zip(*step, strict=True)
-        ]
-        # max() would pass over a NaN.
-        return max(gap if gap == gap else float("inf") for gap in gaps)
+        return _largest_gap(zip(self.logprobs, other.logprobs, strict=True))
+
+
+def _largest_gap(pairs: Iterable[tuple[list[float], list[float]]]) -> float:
+    gaps = [abs(a - b) for pair in pairs for a, b in zip(*pair, strict=True)]
+    # max() would pass over a NaN.
+    return max(gap if gap == gap else float("inf") for gap in gaps)
 
 
 class Engine:
@@ -64,15 +65,27 @@ class Engine:
     """
 
     def __init__(self, tree: Path, kernels: Path, model: Path, **options: Any) -> None:
+        self._start(_Host, tree, kernels, model, OPTIONS | options, {})
+
+    def _start(
+        self,
+        host: type["_Host"],
+        tree: Path,
+        kernels: Path,
+        model: Path,
+        options: dict[str, Any],
+        variables: Mapping[str, str],
+    ) -> None:
         method = "spawn" if "vllm" in sys.modules else "fork"
         context: Any = multiprocessing.get_context(method)
         self._pipe, theirs = context.Pipe()
+        self._is_idle = False
         descriptor, log = tempfile.mkstemp(prefix="vllm-", suffix=".log")
         os.close(descriptor)
         self._log = Path(log)
         self._process = context.Process(
             target=_serve,
-            args=(theirs, self._log, tree, kernels, model, OPTIONS | options),
+            args=(theirs, self._log, host, tree, kernels, model, options, variables),
             daemon=True,
         )
         self._process.start()
@@ -119,6 +132,9 @@ class Engine:
         self.close()
 
     def _call(self, method: str, *args: Any) -> Any:
+        if not self._is_idle:
+            raise EngineError("an earlier call to the engine failed or was cut short")
+        self._is_idle = False
         self._pipe.send((method, args))
         return self._receive()
 
@@ -129,6 +145,7 @@ class Engine:
             answer = EngineError("the engine's process died")
         if isinstance(answer, EngineError):
             raise EngineError(f"{self.log()[-3000:]}\n{answer}")
+        self._is_idle = True
         return answer
 
 
@@ -148,30 +165,41 @@ class _Host:
         return [manager.block_size for manager in managers]
 
     def generate(
-        self, prompts: Sequence[Tokens], max_tokens: int, salt: str | None
+        self,
+        prompts: Sequence[Tokens],
+        max_tokens: int,
+        salt: str | None,
+        extra_args: dict[str, Any] | None = None,
     ) -> list[Reply]:
         from vllm import SamplingParams
 
-        sampling = SamplingParams(
+        sampling = partial(
+            SamplingParams,
             temperature=0,
             max_tokens=max_tokens,
             ignore_eos=True,
             logprobs=TOP_LOGPROBS,
             detokenize=False,
+            extra_args=extra_args,
         )
         names = [uuid.uuid4().hex for _ in prompts]
         start = time.perf_counter()
         for name, prompt in zip(names, prompts, strict=True):
             request = {"prompt_token_ids": list(prompt)}
             extra = {"cache_salt": salt} if salt else {}
-            self.engine.add_request(name, {**request, **extra}, sampling)
+            # The seed decides only which drafts are accepted.
+            params = sampling(seed=len(prompt))
+            self.engine.add_request(name, {**request, **extra}, params)
         seconds: dict[str, float] = {}
         outputs = {}
         while self.engine.has_unfinished_requests():
             for output in self.engine.step():
                 seconds.setdefault(output.request_id, time.perf_counter() - start)
                 outputs[output.request_id] = output
-        return [_reply(outputs[name], seconds[name]) for name in names]
+        return self.replies([(outputs[name], seconds[name]) for name in names])
+
+    def replies(self, timed_outputs: list[tuple[Any, float]]) -> list[Reply]:
+        return [_reply(output, seconds) for output, seconds in timed_outputs]
 
     def abort_after(self, prompt: Tokens, num_steps: int) -> None:
         from vllm import SamplingParams
@@ -211,17 +239,20 @@ def _reply(output: Any, seconds: float) -> Reply:
 def _serve(
     pipe: Connection,
     log: Path,
+    host_class: type[_Host],
     tree: Path,
     kernels: Path,
     model: Path,
     options: dict[str, Any],
+    variables: Mapping[str, str],
 ) -> None:
     environment.send_output_to(log)
+    os.environ.update(variables)
     environment.activate(tree, kernels)
     # One process, so that a burst reaches the scheduler between two steps.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     try:
-        host = _Host(model, options)
+        host = host_class(model, options)
         pipe.send(host.pages())
         parent = multiprocessing.parent_process()
         assert parent is not None

@@ -1,13 +1,11 @@
 """Tiny float32 models with random weights, and a tokenizer, for the CPU engine."""
 
-import hashlib
 import json
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvpatch.files import locked
-from rig.paths import cache_dir
+from rig.paths import _cached
 
 VOCABULARY = 512
 WINDOW = 200
@@ -58,6 +56,23 @@ MODELS: dict[str, dict[str, Any]] = {
         "model_type": "lfm3",
         "sliding_window": WINDOW,
     },
+    "llama_swa": {
+        **_SHARED,
+        **_layers(_SLIDING, _FULL, _SLIDING, _FULL),
+        "model_type": "llama",
+        "sliding_window": WINDOW,
+    },
+    # Few heads, a small state and long chunks: few programs for Triton to interpret.
+    "nemotronh": {
+        **_SHARED,
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "M*M*",
+        "mamba_num_heads": 2,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 1,
+        "chunk_size": 128,
+    },
     "nemotronh_swa": {
         **_SHARED,
         "model_type": "nemotron_h",
@@ -85,17 +100,8 @@ CHAT_TEMPLATE = (
 def build(name: str, **changes: Any) -> Path:
     """Return the folder of a model, with `changes` to its config; cached."""
     fields = {**MODELS[name], **changes}
-    recipe = json.dumps([fields, _SPECIAL_TOKENS, CHAT_TEMPLATE], sort_keys=True)
-    key = hashlib.sha256(recipe.encode()).hexdigest()
-    folder = cache_dir() / "models" / f"{name}-{key[:12]}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with locked(folder.parent):
-        if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                _write(fields, Path(scratch, name))
-                write_tokenizer(Path(scratch, name))
-                Path(scratch, name).rename(folder)
-    return folder
+    recipe = [fields, _SPECIAL_TOKENS, CHAT_TEMPLATE]
+    return _cached("models", name, recipe, partial(_write, fields))
 
 
 def _write(fields: dict[str, Any], folder: Path) -> None:
@@ -108,6 +114,7 @@ def _write(fields: dict[str, Any], folder: Path) -> None:
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(
         folder
     )
+    write_tokenizer(folder)
 
 
 def write_tokenizer(folder: Path) -> None:

@@ -1,5 +1,9 @@
 """Where the rig finds the project and keeps what it builds."""
 
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from kvpatch import files
@@ -17,3 +21,18 @@ def cache_dir() -> Path:
 
 def bytecode_dir() -> Path:
     return cache_dir() / "bytecode"
+
+
+def _cached(
+    kind: str, name: str, recipe: object, write: Callable[[Path], None]
+) -> Path:
+    """Return the folder that `write` makes in the cache, once for each `recipe`."""
+    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+    folder = cache_dir() / kind / f"{name}-{key[:12]}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with files.locked(folder.parent):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                write(Path(scratch, name))
+                Path(scratch, name).rename(folder)
+    return folder

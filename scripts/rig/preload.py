@@ -39,8 +39,9 @@ _LIBRARIES = (
 
 def libraries() -> None:
     """Import them. vLLM itself stays out, so that each fork can choose its tree."""
-    # Some of them read the offline and thread settings as they load.
-    with mock.patch.dict(os.environ, environment.variables(None)):
+    # Some of them read the offline and thread settings as they load, and Triton
+    # decides then whether its own library can be interpreted.
+    with mock.patch.dict(os.environ, environment.variables(None), TRITON_INTERPRET="1"):
         for name in _LIBRARIES:
             with contextlib.suppress(ImportError):  # A miss costs only time.
                 importlib.import_module(name)

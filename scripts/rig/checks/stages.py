@@ -50,7 +50,8 @@ def pin_jobs(
     if "e2e" in stages:
         if not kernels.library_path(pin).exists():
             yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
-        yield Job(f"e2e {version}", partial(_suite, marks, tree, "tests/v1/e2e"), 250)
+        cost = 250 if marks == QUICK else 900
+        yield Job(f"e2e {version}", partial(_suite, marks, tree, "tests/v1/e2e"), cost)
 
 
 def _prove_patches(pin: Pin, names: Sequence[str]) -> Result:

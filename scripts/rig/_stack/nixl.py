@@ -1,0 +1,59 @@
+"""NIXL between two engines on this machine, over loopback."""
+
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from rig import bootstrap
+from rig.paths import _cached
+from rig.server import HOST
+
+_VERSION = "1.5.1"
+
+
+def library() -> Path:
+    """Return a folder for `sys.path` that holds NIXL, installing it if need be.
+
+    It stays out of the environment, where upstream's tests would find it.
+    """
+    import torch
+
+    cuda = (torch.version.cuda or "12").partition(".")[0]
+    packages = (f"nixl=={_VERSION}", f"nixl-cu{cuda}=={_VERSION}")
+
+    def install(folder: Path) -> None:
+        with bootstrap.step("installing NIXL"):
+            pip = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+            options = ("--quiet", "--no-compile", "--no-deps", f"--target={folder}")
+            bootstrap._run(*pip, "install", *options, *packages)
+
+    return _cached("nixl", "nixl", packages, install)
+
+
+def options(engine_id: str) -> dict[str, Any]:
+    """Return a Stack's options for one side. Use them at once: they name a port."""
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    return {
+        "variables": {
+            # UCX would listen on every interface.
+            "UCX_TLS": "tcp,self",
+            "UCX_NET_DEVICES": "lo",
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": HOST,
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port),
+        },
+        "kv_transfer_config": {
+            "kv_connector": "NixlConnector",
+            "kv_role": "kv_both",
+            "engine_id": engine_id,
+            "kv_buffer_device": "cpu",
+            # Or a load that fails would be prefilled here, and look right.
+            "kv_load_failure_policy": "fail",
+            "kv_connector_extra_config": {
+                "backends": ["UCX"],
+                "num_threads": 0,
+                "kv_lease_duration": 600,
+            },
+        },
+    }
