@@ -66,5 +66,11 @@ def tree():
     return TREE
 
 
+@pytest.fixture
+def users_environment():
+    """The variables that this run started with, before it chose a tree."""
+    return USERS_ENVIRONMENT
+
+
 def pytest_sessionfinish():
     overlay.assert_tree()

@@ -20,6 +20,8 @@ from kvpatch.pins import get_pin
 from kvpatch.sim import Group, Layout, Simulator
 from kvpatch.traffic.options import whole_number
 from rig import bootstrap, environment, kernels, models, overlay, preload, trees
+from rig._stack import drafters
+from rig._stack.engine import Stack
 from rig.engine import TOLERANCE, Engine, EngineError
 from rig.server import Server
 
@@ -27,7 +29,13 @@ PAGE = 512
 UNIT = 16
 PROMPT = 1000
 REPEATS = 5
+_DRAFTED_TOKENS = 4
 _LAYOUT = (Group("full", PAGE), Group("swa", PAGE, models.WINDOW))
+# --model -> the rig's name for it, and what it is.
+_SERVED = {
+    "gemma": ("gemma3", "a Gemma 3 (full and sliding-window attention)"),
+    "mamba": ("nemotronh_swa", "a Nemotron-H (Mamba2 and sliding-window attention)"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Measure:
     cached_tokens: int
     seconds: float | None = None
     distance: float | None = None
+    draft_distance: float | None = None
 
 
 def cases() -> Iterator[Case]:
@@ -73,6 +82,21 @@ def on_engine(tree: Path, library: Path, unit: int | None) -> list[Measure]:
     return measures
 
 
+def _on_stack(tree: Path, library: Path, unit: int | None) -> list[Measure]:
+    """Nothing is timed: Triton's interpreter would take nearly all of it."""
+    options: dict[str, Any] = {"block_size": PAGE, "prefix_match_unit": unit}
+    options |= {"speculative_config": drafters.dflash(), "max_model_len": 3 * PAGE}
+    measures = []
+    with Stack(tree, library, models.build("nemotronh"), **options) as llm:
+        for case in cases():
+            llm.generate([case.earlier])
+            warm: Any = llm.generate([case.prompt], _DRAFTED_TOKENS)[0]
+            cold = llm.cold(case.prompt, _DRAFTED_TOKENS)
+            distances = warm.distance(cold), warm.draft_distance(cold)
+            measures.append(Measure(warm.cached_tokens, None, *distances))
+    return measures
+
+
 def on_scheduler(tree: Path, unit: int | None) -> list[Measure]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
         return fork.submit(_schedule, tree, unit).result()
@@ -96,7 +120,10 @@ def table(stock: Sequence[Measure], patched: Sequence[Measure]) -> str:
     }
     if stock[0].seconds is not None:
         columns["first token, ms"] = lambda m: f"{m.seconds * 1000:.0f}"
+    if stock[0].distance is not None:
         columns["logprobs against cold"] = lambda m: f"{m.distance:.1e}"
+    if stock[0].draft_distance is not None:
+        columns["drafter against cold"] = lambda m: f"{m.draft_distance:.1e}"
     lines = [
         " " * 32 + "".join(f"{title:>23}" for title in columns),
         f"{'request':25}{'tokens':>7}" + f"{'stock':>14}{'patched':>9}" * len(columns),
@@ -111,7 +138,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="scripts/demo",
         description="Patch vLLM, then send the same requests to stock and to patched "
-        "on the real CPU engine. The first run sets everything up and caches it.",
+        "on the real CPU engine, and with a drafter on the GPU's model runner. "
+        "The first run sets everything up and caches it.",
         epilog="The exit status is 1 if a warm reply differs from a cold one.",
     )
     parser.add_argument("--pin", help="the vLLM release (default: the main pin)")
@@ -123,24 +151,36 @@ def main() -> int:
     parser.add_argument(
         "--serve",
         action="store_true",
-        help="start a patched OpenAI-compatible server on loopback, with a tiny model",
+        help="start a patched OpenAI-compatible server on loopback, with a tiny model. "
+        "Flags that are not listed here go to `vllm serve`",
     )
+    parser.add_argument("--model", choices=_SERVED, help="for --serve (default: gemma)")
     parser.add_argument(
         "--port",
         type=whole_number(0, 65535),
         default=0,
         help="for --serve (default: any that is free)",
     )
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
+    flags = [flag for flag in flags if flag != "--"]
+    if not args.serve and (flags or args.model):
+        parser.error(f"only --serve takes {shlex.join(flags) or '--model'}")
+    if {"--host", "--uds", "--port"} & {flag.partition("=")[0] for flag in flags}:
+        parser.error(
+            "the server stays on loopback; only --port, before any --, moves it"
+        )
     if args.serve and args.no_engine:
         parser.error("--serve needs the engine")
     try:
         if args.serve:
-            return _serve(args.pin, args.port)
+            return _serve(args.pin, args.port, args.model or "gemma", flags)
         return _demo(args.pin, args.no_engine)
     except KvpatchError as error:
         print(f"scripts/demo: {error}", file=sys.stderr)
         return error.code
+    except EngineError as error:
+        print(f"{error}\nscripts/demo: the engine failed", file=sys.stderr)
+        return Exit.ENVIRONMENT
     except KeyboardInterrupt:
         return 130
 
@@ -156,32 +196,31 @@ def request_to_try(url: str) -> str:
     )
 
 
-def _serve(version: str | None, port: int) -> int:
+def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
     pin = get_pin(version)
     bootstrap.enter()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     with bootstrap.step(f"patching vLLM {pin.version}"):
         tree = trees.patched(pin)
-    options: dict[str, Any] = {"block_size": PAGE, "prefix_match_unit": UNIT}
+    name, description = _SERVED[model]
+    ours = [f"--block-size={PAGE}", f"--prefix-match-unit={UNIT}"]
+    options: dict[str, Any] = {"flags": ours + flags, "served_model_name": "tiny"}
     options |= {"skip_tokenizer_init": False, "return_tokens_as_token_ids": False}
     try:
         library = kernels.build(pin)
         with bootstrap.step("starting vllm serve"):
-            model = models.build("gemma3")
-            server = Server(
-                tree, library, model, port, served_model_name="tiny", **options
-            )
+            server = Server(tree, library, models.build(name), port, **options)
     except (kernels.KernelsUnavailable, EngineError, OSError) as reason:
         raise KvpatchError(Exit.ENVIRONMENT, f"no server starts: {reason}") from None
     with server:
-        print(f"\nPatched vLLM {pin.version} is serving `tiny` at {server.url}.")
-        print("It is a Gemma 3 with random weights, so its replies are noise.")
-        print(f"Its blocks hold {PAGE} tokens, and --prefix-match-unit is {UNIT}.")
+        print(f"\nPatched vLLM {pin.version} is serving at {server.url}.")
+        print(f"It is {description} with random weights, so its replies are noise.")
+        print(f"Its flags, of which the later win: {shlex.join(ours + flags)}")
         print("Send this twice, and compare `cached_tokens`:\n")
         print(request_to_try(server.url))
         print(
-            "\nStock would cache none of so short a prompt. Ctrl-C stops.", flush=True
+            "\nStock caches no prompt shorter than a block. Ctrl-C stops.", flush=True
         )
         try:
             server.wait()
@@ -194,7 +233,7 @@ def _demo(version: str | None, no_engine: bool) -> int:
     pin = get_pin(version)
     bootstrap.enter()
     with bootstrap.step(f"patching vLLM {pin.version}"):
-        # Stock refuses a unit for this layout.
+        # Stock refuses a unit for these layouts.
         sides = [(trees.stock(pin), None), (trees.patched(pin), UNIT)]
     library = None
     if not no_engine:
@@ -215,8 +254,24 @@ def _demo(version: str | None, no_engine: bool) -> int:
     print(f"Patched runs with --prefix-match-unit {UNIT}, which stock refuses here.")
     if library:
         print(f"A tiny random Gemma 3; each time is the median of {REPEATS}.")
-    print(f"\n{table(stock, patched)}")
-    if any((measure.distance or 0) > TOLERANCE for measure in stock + patched):
-        print(f"\nA warm reply is more than {TOLERANCE} from the cold one.")
+    print(f"\n{table(stock, patched)}\n", flush=True)
+    measures = stock + patched
+    if library:
+        measures += _show_stack(sides, library)
+    distances = [gap for m in measures for gap in (m.distance, m.draft_distance) if gap]
+    if max(distances, default=0) > TOLERANCE:
+        print(f"A warm reply is more than {TOLERANCE} from the cold one.")
         return 1
     return 0
+
+
+def _show_stack(
+    sides: Sequence[tuple[Path, int | None]], library: Path
+) -> list[Measure]:
+    with bootstrap.step("running the GPU's model runner, stock and patched"):
+        stock, patched = (_on_stack(tree, library, unit) for tree, unit in sides)
+    print("\nThe GPU's model runner, under Triton's interpreter, with the same flags.")
+    print("Mamba and full attention, beside a sliding-window DFlash drafter.")
+    print("A tiny random Nemotron-H; the drafter's hidden states are compared too.")
+    print(f"\n{table(stock, patched)}\n")
+    return stock + patched

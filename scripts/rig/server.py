@@ -23,10 +23,20 @@ START_SECONDS = 600
 
 
 class Server:
-    """A running server. Close it, or use it in a `with` block."""
+    """A running server. Close it, or use it in a `with` block.
+
+    `flags` go on its command line as they are, and win over `options`.
+    """
 
     def __init__(
-        self, tree: Path, kernels: Path, model: Path, port: int = 0, **options: Any
+        self,
+        tree: Path,
+        kernels: Path,
+        model: Path,
+        port: int = 0,
+        *,
+        flags: Sequence[str] = (),
+        **options: Any,
     ) -> None:
         with socket.create_server((HOST, port)) as probe:
             self._port = probe.getsockname()[1]
@@ -41,7 +51,8 @@ class Server:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-            + [_flag(name, value) for name, value in options.items()],
+            + [_flag(name, value) for name, value in options.items()]
+            + list(flags),
             cwd=tree,
             env={
                 **environment.for_child(tree, kernels),

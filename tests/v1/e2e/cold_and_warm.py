@@ -1,13 +1,38 @@
 """Compares what an engine says from its cache with what it says from nothing."""
 
+import os
 import random
+from pathlib import Path
 
+from rig import overlay, trees
 from rig.engine import TOLERANCE
 from rig.models import VOCABULARY
 
+PIN = trees.pin_of(Path(os.environ[overlay.TREE_VARIABLE])).version
 UNIT = 16
+CLEARLY_WRONG = 100 * TOLERANCE
 # The later tokens read the page that the first one wrote after the hit.
 NEW_TOKENS = 3
+
+
+def assert_same(warm, cold):
+    distance = warm.distance(cold)
+    assert distance <= TOLERANCE, f"{distance=} after {warm.cached_tokens=}"
+    assert warm.tokens == cold.tokens
+    if getattr(cold, "drafts", None):
+        in_drafter = warm.draft_distance(cold)
+        assert in_drafter <= TOLERANCE, f"{in_drafter=} after {warm.cached_tokens=}"
+
+
+def promised(length, grain, *, drafter=False, up_to=None):
+    """Return the hits that a prompt may get from an earlier one of this length.
+
+    Keep `length` a few tokens past a multiple of `grain`: EAGLE's hashes look ahead.
+    """
+    least = (length - 1) // grain * grain
+    if drafter and PIN == "0.28.0":
+        least -= grain  # That release recomputes one unit for the drafter.
+    return range(least, (up_to or length) + 1)
 
 
 class Client:
@@ -48,9 +73,7 @@ class Client:
         pairs = self.compare(*prompts)
         for warm, cold in pairs:
             assert len(warm.logprobs) == NEW_TOKENS
-            distance = warm.distance(cold)
-            assert distance <= TOLERANCE, f"{distance=} after {warm.cached_tokens=}"
-            assert warm.tokens == cold.tokens
+            assert_same(warm, cold)
         return [warm.cached_tokens for warm, _ in pairs]
 
     def hit(self, prompt):
