@@ -36,6 +36,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # The upgrade tests run released versions from git's history.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
