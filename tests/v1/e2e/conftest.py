@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from rig import kernels, models, preload, trees
@@ -13,11 +15,13 @@ def pin(tree):
 
 @pytest.fixture(scope="session")
 def start(tree, pin):
-    """Return a function that starts a model on the tree under test."""
+    """Return a function that starts a model, or its folder, on the tree under test."""
     preload.libraries()
 
     def start(model, *, tree=tree, kind=Engine, config=None, **options):
-        folder = models.build(model, **config or {})
+        folder = (
+            model if isinstance(model, Path) else models.build(model, **config or {})
+        )
         with pytest.MonkeyPatch.context() as patch:
             if pin.version == "0.28.0":
                 # That release has a variable for it, and is dense without.

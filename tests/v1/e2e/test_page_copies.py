@@ -1,17 +1,18 @@
 """The copy behind a hit inside a page: needed, and never made too early."""
 
 import pytest
-from cold_and_warm import UNIT, Client
+from cold_and_warm import CLEARLY_WRONG, UNIT, Client
 
 from rig import trees
 from rig.engine import TOLERANCE
 
-CLEARLY_WRONG = 100 * TOLERANCE
 # Under dense retention, the guard on Mamba states happens to hide the fault.
 SPARSE = {"prefix_match_unit": UNIT, "prefix_cache_retention_interval": 0}
 
 
-@pytest.mark.parametrize("model", ["gemma3", "nemotronh_swa"])
+@pytest.mark.parametrize(
+    "model", ["gemma3", pytest.param("nemotronh_swa", marks=pytest.mark.slow)]
+)
 def test_dropping_the_copies_is_noticed(start, model):
     with start(model, prefix_match_unit=UNIT) as engine:
         client = Client(engine, model)

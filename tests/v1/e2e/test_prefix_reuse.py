@@ -1,16 +1,10 @@
 """Every way to reuse a prefix gives the cold output, and the promised hit."""
 
 import math
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pytest
-from cold_and_warm import UNIT, Client
-
-from rig import overlay, trees
-
-PIN = trees.pin_of(Path(os.environ[overlay.TREE_VARIABLE])).version
+from cold_and_warm import PIN, UNIT, Client
 
 # Where a hit is promised to end, to within one unit (one page without a unit).
 NOWHERE = "nowhere"
@@ -55,7 +49,13 @@ if PIN == "0.28.0":
     del SETUPS["lfm3"]  # That release has no such model.
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=pytest.mark.slow if "unusual" in name else ())
+        for name in SETUPS
+    ],
+)
 def setup(request):
     return SETUPS[request.param]
 

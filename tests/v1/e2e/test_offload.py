@@ -1,0 +1,179 @@
+"""What comes back from the CPU tier gives the cold output, on the GPU's runner."""
+
+from dataclasses import dataclass
+
+import pytest
+from cold_and_warm import CLEARLY_WRONG, PIN, UNIT, Client, assert_same, promised
+
+from rig import trees
+from rig._stack import drafters
+from rig._stack.engine import Fault, Stack
+
+PAGE = 128
+TIER = {"cpu_bytes_to_use": 64 << 20}
+CONNECTORS = {
+    "async": ("OffloadingConnector", TIER),
+    "sync": ("OffloadingConnector", TIER | {"sync_load_budget_bytes": 1 << 30}),
+    "simple": ("SimpleCPUOffloadConnector", TIER),
+}
+PAGES = 4 if PIN == "0.28.0" else 3  # See Setup.hits.
+LENGTH = PAGES * PAGE + 40
+# Room to run two requests of that length, and to cache about three.
+TIGHT = {"num_gpu_blocks_override": 28, "max_model_len": (PAGES + 2) * PAGE}
+
+
+def connector(kind):
+    name, settings = CONNECTORS[kind]
+    config = {"kv_connector": name, "kv_connector_extra_config": settings}
+    return {"kv_transfer_config": {"kv_role": "kv_both", **config}}
+
+
+@dataclass(frozen=True)
+class Setup:
+    connector: str
+    model: str
+    unit: int | None
+
+    @property
+    def dflash(self):
+        return self.model != "gemma3"
+
+    @property
+    def hits(self):
+        """What a prompt may hit after one of LENGTH has left the device."""
+        hits = promised(LENGTH, PAGE, drafter=self.dflash)
+        if (PIN, self.connector, self.dflash) == ("0.28.0", "async", True):
+            # That connector drops a page for the drafter twice, as on stock.
+            return range(hits.start - PAGE, hits.stop)
+        return hits
+
+    def __str__(self):
+        return f"{self.connector}-{self.model}-{self.unit}"
+
+
+# The first runs by default. Mamba's states are never loaded synchronously.
+LAYOUTS = [("async", "nemotronh"), ("sync", "llama_swa"), ("simple", "nemotronh")]
+if PIN == "0.28.0":
+    del LAYOUTS[1]  # That release has no synchronous loads.
+SETUPS = [Setup(*layout, unit) for layout in LAYOUTS for unit in (UNIT, None)]
+SETUPS += [Setup("async", "gemma3", UNIT)]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(setup, marks=pytest.mark.slow if number else ())
+        for number, setup in enumerate(SETUPS)
+    ],
+    ids=str,
+)
+def setup(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def engine(setup, start):
+    options = {"prefix_match_unit": setup.unit, **connector(setup.connector), **TIGHT}
+    if setup.dflash:
+        options["speculative_config"] = drafters.dflash()
+    with start(setup.model, kind=Stack, **options) as engine:
+        assert set(engine.pages) == {PAGE}
+        yield engine
+
+
+@pytest.fixture
+def client(engine, request):
+    return Client(engine, request.node.originalname)
+
+
+def hits_and_loads(client, *prompts):
+    """Require cold output. Return the hits, and how many tokens came from the CPU."""
+    before = client.engine.counters()
+    hits = client.hits(*prompts)
+    return hits, (client.engine.counters() - before)["external_prefix_cache_hits"]
+
+
+def test_evicted_prompts_come_back(setup, client):
+    first, second, *others = (client.text(LENGTH) for _ in range(6))
+    for prompt in (first, second, *others):
+        client.send(prompt, max_tokens=1)
+    hits, loaded = hits_and_loads(client, first, second + client.text(100))
+    assert loaded == sum(hits)
+    if setup.connector == "sync":
+        assert client.engine.counters()["sync_loads"]
+    for hit in hits:
+        assert hit in setup.hits
+
+
+def test_a_load_on_top_of_a_hit_on_the_device(setup, engine, client):
+    trunk = client.text(PAGE + 40)
+    prompt = trunk + client.text(LENGTH - len(trunk))
+    client.send(prompt, max_tokens=1)
+    engine.forget()
+    client.send(trunk, max_tokens=1)
+    (hit,), loaded = hits_and_loads(client, prompt + client.text(30))
+    assert hit in setup.hits
+    assert 0 < loaded <= hit
+    # What the load left on the device is right too.
+    assert client.hit(prompt) >= hit - hit % PAGE
+
+
+def test_shorter_prompts_and_changed_endings(engine, client):
+    """Where these hit is the policy's choice. Only the output is promised."""
+    prompt = client.text(3 * PAGE + 2)
+    client.send(prompt, max_tokens=1)
+    for later in (prompt[:-4] + client.text(40), prompt[: 3 * PAGE]):
+        engine.forget()
+        (hit,), loaded = hits_and_loads(client, later)
+        assert hit == loaded
+
+
+def test_lost_loads_are_noticed(engine, client):
+    prompt = client.text(LENGTH)
+    for text in (prompt, *(client.text(LENGTH) for _ in range(3))):
+        client.send(text, max_tokens=1)  # No free block is left with the prompt's KV.
+    engine.forget()
+    engine.set_fault(Fault.LOST_LOADS)
+    try:
+        (warm,) = engine.generate([prompt])
+    finally:
+        engine.set_fault(None)
+    assert warm.distance(engine.cold(prompt)) > CLEARLY_WRONG
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["async", "simple"])
+def test_preempted_requests_resume_from_the_tier(start, kind):
+    options = {"prefix_match_unit": UNIT, **connector(kind), **TIGHT}
+    options["num_gpu_blocks_override"] = 16
+    with start("nemotronh", kind=Stack, **options) as engine:
+        client = Client(engine, "preempted")
+        # Three fit, until their replies cross into another page.
+        client.hits(*(client.text(3 * PAGE - 1) for _ in range(4)))
+        counters = engine.counters()
+    assert counters["num_preemptions"]
+    assert counters["copies_from_cpu"]
+
+
+def load_a_state_synchronously(start, tree):
+    """Return the reply to a prompt whose Mamba state must be loaded, and cold's."""
+    with start("nemotronh", tree=tree, kind=Stack, **connector("sync")) as engine:
+        client = Client(engine, "sync")
+        prompt = client.text(2 * PAGE + 4)
+        client.send(prompt, max_tokens=1)
+        engine.forget()
+        ((warm, cold),) = client.compare(prompt + client.text(4))
+    assert warm.cached_tokens == 2 * PAGE
+    return warm, cold
+
+
+@pytest.mark.patch("offload-sync-mamba-state")
+def test_a_mamba_state_is_loaded_before_it_is_copied(start, tree):
+    assert_same(*load_a_state_synchronously(start, tree))
+
+
+@pytest.mark.slow
+@pytest.mark.patch("offload-sync-mamba-state")
+def test_stock_copies_a_mamba_state_before_it_is_loaded(start, pin):
+    warm, cold = load_a_state_synchronously(start, trees.stock(pin))
+    assert warm.distance(cold) > CLEARLY_WRONG
