@@ -5,6 +5,7 @@ library. kvpatch reads their names without vLLM, so they import it late.
 """
 
 from kvpatch.probes import (
+    _offload_faults,
     connector_faults,
     features,
     hit_faults,
@@ -15,6 +16,7 @@ from kvpatch.probes.registry import PROBES
 
 __all__ = [
     "PROBES",
+    "_offload_faults",
     "connector_faults",
     "features",
     "hit_faults",
