@@ -55,7 +55,11 @@ def parser() -> argparse.ArgumentParser:
             flag, nargs="+", action="extend", metavar="NAME", choices=choices, help=help
         )
 
-    add_list("--part", f"{', '.join(PARTS)} (default: all)", PARTS)
+    add_list(
+        "--part",
+        f"{', '.join(PARTS)} (the default), and offload",
+        (*PARTS, "offload"),
+    )
     add_list(
         "--layout",
         f"{', '.join(NAMED)}, a file, a log, or a description such as "
@@ -86,8 +90,15 @@ def parser() -> argparse.ArgumentParser:
         "--pool-size",
         type=_pool_sizes,
         metavar="SIZE,SIZE",
-        help="the pools of `prefill`: in tokens of full attention, as 400k, or as "
-        "40GiB for a layout that has block_bytes",
+        help="the pools of `prefill` and `offload`: in tokens of full attention, as "
+        "400k, or as 40GiB for a layout that has block_bytes",
+    )
+    add(
+        "--tier-size",
+        type=_pool_sizes,
+        metavar="SIZE,SIZE",
+        help="the CPU tiers of `offload`, in the same units (default: 2M,4M behind a "
+        "pool of 500k)",
     )
     add(
         "--in-flight",
@@ -129,7 +140,7 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         metavar="FILE",
         help="a trace in any form that `kvpatch advise` reads; repeat it for more, "
-        "which only `prefill` replays",
+        "which only `prefill` and `offload` replay",
     )
     add("--tokenizer", metavar="MODEL", help="for a trace that holds text")
     add("--chat-template", metavar="FILE", help="instead of the tokenizer's own")
@@ -148,13 +159,14 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--update-docs",
         action="store_true",
-        help="put the tables of the parts that ran in docs/benchmark.md",
+        help="put the tables of the parts that ran in docs/benchmark.md and "
+        "docs/offload.md",
     )
     add(
         "--check",
         action="store_true",
         help="exit with 1 if, in any pool, patched hits less than stock in `hits`, or "
-        "needs over 1.02 times its prefill in `prefill`",
+        "needs over 1.02 times its prefill in `prefill` or `offload`",
     )
     add("--no-cache", action="store_true", help="replay stock's hits, even if cached")
     return parser
@@ -167,6 +179,8 @@ def main() -> int:
         options.error("--workload trace needs --trace FILE")
     if args.trace and args.workload and "trace" not in args.workload:
         args.workload.append("trace")
+    if args.tier_size and "offload" not in (args.part or ()):
+        options.error("--tier-size needs the part `offload`")
     named = set(args.workload or SYNTHETIC)
     if not named & set(SYNTHETIC):
         one_trace = named == {"trace"} and len(args.trace) == 1
@@ -174,10 +188,13 @@ def main() -> int:
         if {"pool", "cost", *["hits"] * (len(args.trace) != 1)} & set(args.part):
             options.error(f"those parts need a --workload of {', '.join(SYNTHETIC)}")
     args.part = args.part or PARTS
-    if not {"prefill", "hits"} & set(args.part) and (args.trace or args.check):
-        options.error("--trace and --check need the part `prefill` or `hits`")
-    if len(args.trace) > 1 and "prefill" not in args.part:
-        options.error("a second --trace needs the part `prefill`")
+    replays_all = {"prefill", "offload"} & set(args.part)
+    if not (replays_all or "hits" in args.part) and (args.trace or args.check):
+        options.error(
+            "--trace and --check need the part `prefill` or `hits`, or `offload`"
+        )
+    if len(args.trace) > 1 and not replays_all:
+        options.error("a second --trace needs the part `prefill` or `offload`")
     if args.tree and not (args.tree / "vllm" / "__init__.py").is_file():
         options.error(f"--tree {args.tree} is no vLLM source tree")
     try:

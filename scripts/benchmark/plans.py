@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from benchmark import hits, layouts, prefill
+from benchmark import _offload, hits, layouts, prefill
 from benchmark.sides import Side
 from kvpatch.advise.description import Description
 from kvpatch.pins import get_pin
@@ -82,15 +82,11 @@ class Plans:
         for workload, share in self._workloads():
             described = self._descriptions(layouts.REAL_PROPORTIONS)
             pools = {
-                name: self._pools(workload, share, name, description)
+                name: self._pools(share, name, description)
+                or prefill.pool_sizes(workload)
                 for name, description in described.items()
             }
-            kept = prefill.fitting(workload, min(map(min, pools.values())))
-            if lost := len(workload.calls) - len(kept.calls):
-                self.notes.append(
-                    f"{workload.name}: the conversations that outgrow the smallest "
-                    f"pool are left out, with {lost:,} requests."
-                )
+            kept = self._fitting(workload, pools)
             for name, sizes in pools.items():
                 case = prefill.Case(kept, name, described[name].layout, sizes)
                 cases.append(case)
@@ -98,6 +94,36 @@ class Plans:
                     middle = sizes[len(sizes) // 2]
                     cases.append(replace(case, pools=[middle], in_flight=in_flight))
         return cases
+
+    def tiers(self) -> list[_offload.Case]:
+        cases = []
+        for workload, share in self._workloads():
+            described = self._descriptions(layouts.REAL_PROPORTIONS)
+            pools = {
+                name: self._pools(share, name, description) or [_offload.POOL]
+                for name, description in described.items()
+            }
+            kept = self._fitting(workload, pools)
+            for name, description in described.items():
+                given = _in_tokens(
+                    self._args.tier_size, "--tier-size", name, description
+                )
+                tiers = sorted({round(size * share) for size in given})
+                cases += [
+                    _offload.Case(kept, name, description.layout, pool, tier)
+                    for pool in pools[name]
+                    for tier in tiers or _offload.TIERS
+                ]
+        return cases
+
+    def _fitting(self, workload: Workload, pools: dict[str, list[int]]) -> Workload:
+        kept = prefill.fitting(workload, min(map(min, pools.values())))
+        if lost := len(workload.calls) - len(kept.calls):
+            self.notes.append(
+                f"{workload.name}: the conversations that outgrow the smallest "
+                f"pool are left out, with {lost:,} requests."
+            )
+        return kept
 
     def _workloads(self) -> Iterator[tuple[Workload, float]]:
         """Yield each workload of `prefill`, and its share of the whole trace."""
@@ -113,19 +139,29 @@ class Plans:
         if "tenants" in (self._args.workload or ["tenants"]):
             yield synthetic.tenants(), 1
 
-    def _pools(
-        self, workload: Workload, share: float, name: str, described: Description
-    ) -> list[int]:
+    def _pools(self, share: float, name: str, described: Description) -> list[int]:
         """In tokens. The sizes given are for the whole trace, so a sample gets less."""
         args = self._args
         per_token = prefill.blocks_per_token(described.layout)
-        sizes = [count / per_token for count in args.blocks or () if not args.pool_size]
-        for amount, in_bytes in args.pool_size or ():
-            if in_bytes and "block_bytes" not in described.given:
-                raise BadInput(name, "a --pool-size in GiB needs block_bytes=N here")
-            if in_bytes:
-                amount = amount // described.given["block_bytes"] / per_token
-            sizes.append(amount)
-        if not sizes:
-            return prefill.pool_sizes(workload)
+        sizes = _in_tokens(args.pool_size, "--pool-size", name, described) or [
+            count / per_token for count in args.blocks or ()
+        ]
         return sorted({round(size * share) for size in sizes})
+
+
+def _in_tokens(
+    sizes: Iterable[tuple[int, bool]] | None,
+    flag: str,
+    name: str,
+    described: Description,
+) -> list[float]:
+    per_token = prefill.blocks_per_token(described.layout)
+    found: list[float] = []
+    for amount, in_bytes in sizes or ():
+        if not in_bytes:
+            found.append(amount)
+        elif "block_bytes" in described.given:
+            found.append(amount // described.given["block_bytes"] / per_token)
+        else:
+            raise BadInput(name, f"a {flag} in GiB needs block_bytes=N here")
+    return found

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import (
+    _offload,
     cost,
     hit_tables,
     hits,
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     plans = Plans(args, dense=pin.version in layouts.DENSE_BY_DEFAULT)
     cases = plans.cases() if "prefill" in args.part else []
     sweeps = plans.sweeps() if "hits" in args.part else []
+    tiers = plans.tiers() if "offload" in args.part else []
     aging = plans.layouts_or(layouts.FOR_UPTIME) if "uptime" in args.part else {}
     needs_layouts = {"pool", "cost", "lookup"} & set(args.part)
     chosen = plans.layouts_or(layouts.BUILT_IN) if needs_layouts else {}
@@ -75,6 +77,9 @@ def run(args: argparse.Namespace) -> int:
             by_case = _counted(prefill.measure(sides, cases, cache), len(cases))
             totals = [row for case in by_case for row in case]
             record("prefill", totals, prefill.tables(totals))
+        if "offload" in args.part:
+            behind = list(_counted(_offload.measure(sides, tiers, cache), len(tiers)))
+            record("offload", behind, _offload.tables(behind))
         if "hits" in args.part:
             found = list(_counted(hits.measure(sides, sweeps, cache), len(sweeps)))
             rows = [row for sweep in found for row in sweep]
@@ -106,7 +111,8 @@ def run(args: argparse.Namespace) -> int:
     if args.update_docs:
         _update_docs(pin, plans.notes if cases else [], tables)
     loses = any(row.below_stock for row in results.get("hits", ())) or any(
-        row.worst > prefill.TOLERANCE for row in results.get("prefill", ())
+        row.worst > prefill.TOLERANCE
+        for row in (*results.get("prefill", ()), *results.get("offload", ()))
     )
     return int(args.check and loses)
 
@@ -147,10 +153,11 @@ def _counted(items: Iterator[Any], total: int) -> Iterator[Any]:
 def _update_docs(
     pin: Pin, notes: Sequence[str], tables: Sequence[report.Table]
 ) -> None:
-    page = DOCS / "benchmark.md"
     texts = {"machine": f"Measured on {report.machine()}."}
     if notes:
         texts["traffic"] = "\n".join(f"- {remark}" for remark in notes)
     prose = [report.Table(name, text, (), ()) for name, text in texts.items()]
-    text = report.with_tables(page.read_text(), pin.version, [*prose, *tables])
-    replace_file(page, text.encode())
+    has_tier = any(table.name == "offload" for table in tables)
+    for page in (DOCS / "benchmark.md", *[DOCS / "offload.md"] * has_tier):
+        text = report.with_tables(page.read_text(), pin.version, [*prose, *tables])
+        replace_file(page, text.encode())
