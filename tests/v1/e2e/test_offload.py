@@ -128,6 +128,40 @@ def test_shorter_prompts_and_changed_endings(engine, client):
         assert hit == loaded
 
 
+@pytest.mark.patch("offload-needed-chunks")
+def test_the_window_below_the_hit_is_stored(setup, engine, client):
+    """It starts a page before the window below the prompt's end."""
+    prompt = client.text(3 * PAGE + 100)
+    client.send(prompt, max_tokens=1)
+    engine.forget()
+    assert client.hit(prompt) in promised(len(prompt), PAGE, drafter=setup.dflash)
+
+
+@pytest.mark.patch("offload-window-tails")
+def test_a_hit_from_the_cpu_lands_on_the_unit(setup, engine, client):
+    prompt = client.text(3 * PAGE + 100)
+    reply = client.send(prompt, max_tokens=1)
+    for later in (prompt, prompt + client.other_than(reply, 60)):
+        engine.forget()
+        (hit,), loaded = hits_and_loads(client, later)
+        assert loaded == hit
+        assert hit in promised(len(prompt), setup.unit or PAGE)
+
+
+@pytest.mark.patch("offload-resume-points")
+def test_a_turn_that_replaces_the_last_tokens_comes_from_the_cpu(setup, engine, client):
+    """Mamba keeps a state there only once a conversation has shown the need."""
+    lesson, prompt = (client.text(3 * PAGE + 2) for _ in range(2))
+    for text in (lesson, lesson[:-4] + client.other_than(lesson[-4:], 40), prompt):
+        client.send(text, max_tokens=1)
+    later = prompt[:-4] + client.other_than(prompt[-4:], 40)
+    engine.forget()
+    (hit,), loaded = hits_and_loads(client, later)
+    assert loaded == hit
+    slack = len(prompt) - 64
+    assert hit in promised(slack, setup.unit or PAGE, up_to=len(prompt) - 4)
+
+
 def test_lost_loads_are_noticed(engine, client):
     prompt = client.text(LENGTH)
     for text in (prompt, *(client.text(LENGTH) for _ in range(3))):
