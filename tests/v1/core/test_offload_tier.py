@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpatch.sim import Group, Layout, Simulator, hybrid
+from kvpatch.sim import Group, Layout, Simulator, hybrid, step_result
 from kvpatch.sim.connectors import cpu_offload
 
 SMALL_GEMMA = Group("full", 32), *[Group("swa", 16, 1024)] * 5
@@ -55,3 +55,40 @@ def test_a_turn_that_replaces_the_last_tokens_hits(policy, warm):
     chats = [text(name, 3000 + name) for name in range(32)]
     turns = [[*chat[:-4], *[7] * 50] for chat in chats]
     assert sum(hit > 2900 for hit in hits_from_the_cpu(simulator, chats, turns)) == warm
+
+
+@pytest.mark.patch("offload-window-tails")
+@pytest.mark.parametrize("drafter", ["swa", "dflash"])
+@pytest.mark.parametrize("ending", ["fails", "is recomputed", "is aborted"])
+def test_a_late_load_that_is_given_up_leaves_no_key(drafter, ending):
+    layout = Layout(hybrid(32, drafter, 40), 4, spec_tokens=3)
+    simulator = Simulator(layout, **cpu_offload(100))
+    scheduler, worker = simulator.scheduler, simulator.worker
+    scheduler.recompute_kv_load_failures = ending == "is recomputed"
+    simulator.serve(text(0, 110))
+    assert scheduler.reset_prefix_cache()
+
+    request = simulator.add(text(0, 110))
+    output = scheduler.schedule()
+    result = worker.execute(output)
+    report, result.kv_connector_output = result.kv_connector_output, None
+    scheduler.update_from_output(output, result)
+    assert request.num_computed_tokens == 108
+    simulator.step()
+    assert not any(block.block_hash for block in simulator.pool.blocks)
+
+    if ending == "is aborted":
+        simulator.abort(request)
+    jobs = report.kv_connector_worker_meta
+    jobs.failed_jobs, report.failed_recving = (
+        set(jobs.completed_jobs),
+        {request.request_id},
+    )
+    output = scheduler.schedule()
+    scheduler.update_from_output(output, step_result({}, report))
+    assert not any(block.block_hash for block in simulator.pool.blocks)
+    simulator.drain()
+    if ending == "is recomputed":
+        assert simulator.hits[request.request_id] == 0
+    else:
+        assert not any(block.block_hash for block in simulator.pool.blocks)
