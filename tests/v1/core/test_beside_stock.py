@@ -41,7 +41,7 @@ def no_fix_applies(scenario):
     )
 
 
-@pytest.mark.patch("reuse-reply")
+@pytest.mark.patch("resume-points")
 def test_the_fixed_policy_schedules_as_stock_does(scenarios, stock):
     fixed = [
         outcomes.with_layout(scenario, unit=None, resume_policy="fixed")

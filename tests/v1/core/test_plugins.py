@@ -2,11 +2,13 @@
 
 import ast
 import importlib
+from dataclasses import replace
 
 import pytest
 from shadow_engine import ShadowEngine, text
 
 from kvpatch.sim import Group, Layout
+from kvpatch.sim.connectors import cpu_offload
 from rig import trees
 
 CORE = "vllm.v1.core"
@@ -33,6 +35,21 @@ def use_stocks_constructor(name, tree, monkeypatch):
     found = {}
     exec(code, vars(module), found)
     monkeypatch.setattr(getattr(module, name), "__init__", found["__init__"])
+
+
+@pytest.mark.patch("resume-points")
+def test_stocks_scheduler_constructor_follows_the_policys_settings(tree, monkeypatch):
+    use_stocks_constructor("Scheduler", tree, monkeypatch)
+    layout = Layout((Group("full", 128), Group("swa", 128, 512)))
+
+    def shared_prefix_hit(layout, **connector):
+        engine = ShadowEngine(layout, **connector)
+        engine.serve(text(6010))
+        return engine.lookup(text(2048) + text(100, seed=1))
+
+    assert shared_prefix_hit(layout) == 2048  # From spare blocks.
+    assert shared_prefix_hit(replace(layout, resume_policy="fixed")) == 0
+    assert shared_prefix_hit(layout, **cpu_offload(64)) == 0
 
 
 @pytest.mark.patch("swa-fine-hits")

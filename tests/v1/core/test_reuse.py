@@ -15,11 +15,11 @@ DEFAULT_RETENTION = traits.default_retention
 
 def flush_spare_pages(engine):
     """What a tight pool does between two turns: only the LRU tier survives."""
-    spare = {b.block_id for b in engine.pool.blocks if getattr(b, "claim", 0) < 0}
-    engine.pool.evict_blocks(spare)
+    claims = {b.block_id: getattr(b, "claim", None) for b in engine.pool.blocks}
+    engine.pool.evict_blocks({i for i, c in claims.items() if c and c.is_spare})
 
 
-@pytest.mark.patch("reuse-reply")
+@pytest.mark.patch("resume-points")
 @pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("unit", [None, 16])
 @pytest.mark.parametrize("groups", [GEMMA3, GEMMA4, ODD_WINDOW])
@@ -34,7 +34,7 @@ def test_next_turn_reuses_the_reply_in_a_tight_pool(groups, unit, async_scheduli
         chat = longer
 
 
-@pytest.mark.patch("reuse-reply")
+@pytest.mark.patch("resume-points")
 def test_reply_is_reused_when_drafts_jump_past_its_last_page_end():
     layout = Layout((Group("full", 64), Group("swa", 32, 32)), spec_tokens=3)
     for seed in range(20):
@@ -44,7 +44,7 @@ def test_reply_is_reused_when_drafts_jump_past_its_last_page_end():
         assert engine.serve(chat + text(30, seed=99)) == 320
 
 
-@pytest.mark.patch("reuse-reply")
+@pytest.mark.patch("resume-points")
 @pytest.mark.parametrize("drafter", ["swa", "dflash"])
 def test_mamba_chat_resumes_at_the_replys_last_page_or_the_prompts_end(drafter):
     engine = ShadowEngine(Layout(hybrid(128, drafter, 200), 16, spec_tokens=2))
@@ -64,9 +64,12 @@ def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix(groups, replac
     engine = ShadowEngine(layout)
     engine.fill_pool()
     engine.serve(text(8000, seed=2))  # The LRU has now begun to evict.
+    shared = 4100 - replaced
+    if layout.has_mamba:  # A state costs a step, so it waits for one such miss.
+        engine.serve(text(4100, seed=3))
+        engine.serve(text(shared, seed=3) + text(replaced, seed=4))
     engine.serve(text(4100))
     flush_spare_pages(engine)
-    shared = 4100 - replaced
     hit = engine.serve(text(shared) + text(replaced, seed=1))
     page = layout.scheduler_block
     dropped = page * engine.layout.eagle_drop
@@ -116,21 +119,25 @@ def test_a_finer_unit_adds_no_keys_or_events_to_a_page():
 QWEN = Layout((Group("full", 1056), *[Group("mamba", 1056)] * 3), 16)
 
 
-@pytest.mark.patch("reuse-reply")
+@pytest.mark.patch("resume-points")
 def test_beside_mamba_a_short_shared_prefix_hits_from_the_third_request():
-    """vLLM PR 46384."""
+    """vLLM PR 46384. A server's first such prefix takes one more, as evidence."""
     engine = ShadowEngine(QWEN)
-    hits = [engine.serve(text(560) + text(1386, seed=i)) for i in range(1, 7)]
-    assert hits[2:] == [560] * 4
+    hits = [
+        [engine.serve(text(560, system) + text(1386, seed=i)) for i in range(1, 6)]
+        for system in (10, 11)
+    ]
+    assert hits == [[0, 0, 0, 560, 560], [0, 0, 560, 560, 560]]
 
 
-@pytest.mark.patch("reuse-reply")
+@pytest.mark.patch("resume-points")
 def test_beside_mamba_each_turn_hits_near_the_tokens_that_it_drops():
-    """Qwen3 issue 1826: the template drops the last prompt's final four tokens."""
+    """Qwen3 issue 1826: the template drops the last prompt's final four tokens. The
+    first turn whose tip that spoils is the evidence for a further stop."""
     engine, prompt, lost = ShadowEngine(QWEN), text(1200), {}
     engine.serve(prompt, max_tokens=8)
     for turn in range(1, 33):
         branch = len(prompt) - 4
         prompt = prompt[:branch] + text(301, seed=turn)
         lost[turn] = branch - engine.serve(prompt, max_tokens=8)
-    assert {turn: n for turn, n in lost.items() if n > 64 + QWEN.unit} == {}
+    assert [turn for turn, n in lost.items() if n > 64 + QWEN.unit] == [3]
