@@ -20,6 +20,7 @@ CLASSES = {
     "BlockPool": "block_pool",
     "SingleTypeKVCacheManager": "single_type_kv_cache_manager",
     "SlidingWindowManager": "single_type_kv_cache_manager",
+    "DFlashSlidingWindowManager": "single_type_kv_cache_manager",
     "MambaManager": "single_type_kv_cache_manager",
 }
 
@@ -67,3 +68,7 @@ def test_stocks_constructor_keeps_stocks_hits(names, tree, monkeypatch):
     engine = ShadowEngine(Layout((Group("full", 128), Group("swa", 128, 512))))
     engine.serve(text(6010), max_tokens=4)
     assert engine.serve(text(6010) + text(100, seed=1)) == 5888
+
+    engine = ShadowEngine(Layout((Group("full", 128), Group("dflash", 128, 512))))
+    engine.serve(text(6010), max_tokens=4)
+    assert engine.serve(text(6010)) == 5888
