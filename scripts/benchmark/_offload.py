@@ -65,14 +65,16 @@ def _replayer(workload: Workload) -> Replayer:
     return Replayer(workload)
 
 
-def replay(workload: Workload, layout: Layout, tier_blocks: int) -> Outcome:
+def replay(
+    workload: Workload, layout: Layout, tier_blocks: int, in_flight: int = 1
+) -> Outcome:
     """Runs in a `Side`. The pool and the tier start full of unrelated prompts."""
     simulator = Simulator(layout, **cpu_offload(tier_blocks) if tier_blocks else {})
     built = simulator.layout
     simulator.layout = replace(built, num_blocks=max(built.num_blocks, tier_blocks))
     simulator.fill_pool()
     simulator.layout = built
-    found = _replayer(workload).run(simulator)
+    found = _replayer(workload).run(simulator, in_flight=in_flight)
     simulator.drain()
     score = yardsticks.score(workload, found.hits, found.recomputed)
     return Outcome(
@@ -105,14 +107,20 @@ def _plan(sides: Sides, case: Case) -> dict[str, tuple[Side, Layout, int]]:
 
 
 def _start(
-    side: Side, workload: Workload, layout: Layout, tier: int, cache: Path | None
+    side: Side,
+    workload: Workload,
+    layout: Layout,
+    tier: int,
+    cache: Path | None,
+    in_flight: int = 1,
 ) -> Callable[[], Outcome]:
     """Queue a replay unless `cache` has it, and return a function that waits."""
-    path = cache and cache / f"tier-{tier}-{replays._name(workload, layout, True, 1)}"
+    name = replays._name(workload, layout, True, in_flight)
+    path = cache and cache / f"tier-{tier}-{name}"
     if path and path.exists():
         kept = json.loads(path.read_text())
         return lambda: Outcome(**kept | {"score": Score(**kept["score"])})
-    future = side.submit("_offload.replay", workload, layout, tier)
+    future = side.submit("_offload.replay", workload, layout, tier, in_flight)
 
     def wait() -> Outcome:
         outcome = future.result()

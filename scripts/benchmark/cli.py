@@ -16,6 +16,7 @@ from rig import bootstrap
 from rig.paths import ROOT
 
 PARTS = ("prefill", "hits", "pool", "cost", "uptime", "lookup", "ttft")
+_OTHER_PARTS = ("offload", "search", "tier-search", "load")
 MAX_REQUESTS = 2000
 IN_FLIGHT = 16
 
@@ -57,8 +58,8 @@ def parser() -> argparse.ArgumentParser:
 
     add_list(
         "--part",
-        f"{', '.join(PARTS)} (the default), and offload",
-        (*PARTS, "offload"),
+        f"{', '.join(PARTS)} (the default), and {', '.join(_OTHER_PARTS)}",
+        (*PARTS, *_OTHER_PARTS),
     )
     add_list(
         "--layout",
@@ -109,11 +110,25 @@ def parser() -> argparse.ArgumentParser:
         "that out (default: %(default)s)",
     )
     add(
+        "--seeds",
+        type=whole_number(1, 100_000),
+        default=300,
+        metavar="N",
+        help="how many seeds `search` and `tier-search` try (default: %(default)s)",
+    )
+    add(
+        "--first-seed",
+        type=whole_number(0),
+        default=0,
+        metavar="N",
+        help="the first of them (default: %(default)s)",
+    )
+    add(
         "--aged",
         type=whole_number(1),
         default=20_000,
         metavar="N",
-        help="the requests that the aged server of `uptime` has served "
+        help="the requests that the aged servers of `uptime` and `load` have served "
         "(default: %(default)s)",
     )
     add(
@@ -163,10 +178,16 @@ def parser() -> argparse.ArgumentParser:
         "docs/offload.md",
     )
     add(
+        "--docs-section",
+        metavar="NAME",
+        help="with --update-docs, replace the tables that are marked with this name",
+    )
+    add(
         "--check",
         action="store_true",
         help="exit with 1 if, in any pool, patched hits less than stock in `hits`, or "
-        "needs over 1.02 times its prefill in `prefill` or `offload`",
+        "needs over 1.02 times its prefill in `prefill` or `offload`, or if a search "
+        "finds losses beyond its limits",
     )
     add("--no-cache", action="store_true", help="replay stock's hits, even if cached")
     return parser
@@ -189,7 +210,10 @@ def main() -> int:
             options.error(f"those parts need a --workload of {', '.join(SYNTHETIC)}")
     args.part = args.part or PARTS
     replays_all = {"prefill", "offload"} & set(args.part)
-    if not (replays_all or "hits" in args.part) and (args.trace or args.check):
+    needs_replay = args.trace or (
+        args.check and not {"search", "tier-search"} & set(args.part)
+    )
+    if needs_replay and not (replays_all or "hits" in args.part):
         options.error(
             "--trace and --check need the part `prefill` or `hits`, or `offload`"
         )

@@ -130,7 +130,9 @@ class Plans:
         names = set()
         for path in self._args.trace:
             found = self._trace(path, sampled=True)
-            name = _TRACE_NAMES.get(found.format, path.name.partition(".")[0])
+            name = path.name.partition(".")[0]
+            if not self._args.trace_block:  # Or else it was converted to that format.
+                name = _TRACE_NAMES.get(found.format, name)
             name = str(path) if name in names else name
             names.add(name)
             yield Workload(name, found.workload.calls), found.share

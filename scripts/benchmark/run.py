@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import (
+    _load,
     _offload,
+    _search,
     cost,
     hit_tables,
     hits,
@@ -34,6 +36,7 @@ from rig.paths import ROOT, cache_dir
 
 DOCS = ROOT / "docs"
 PLOT = "benchmark.png"
+_SEARCHES = "search", "tier-search"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     sweeps = plans.sweeps() if "hits" in args.part else []
     tiers = plans.tiers() if "offload" in args.part else []
     aging = plans.layouts_or(layouts.FOR_UPTIME) if "uptime" in args.part else {}
+    loaded = plans.layouts_or(layouts.FOR_UPTIME) if "load" in args.part else {}
     needs_layouts = {"pool", "cost", "lookup"} & set(args.part)
     chosen = plans.layouts_or(layouts.BUILT_IN) if needs_layouts else {}
     try:
@@ -80,6 +84,11 @@ def run(args: argparse.Namespace) -> int:
         if "offload" in args.part:
             behind = list(_counted(_offload.measure(sides, tiers, cache), len(tiers)))
             record("offload", behind, _offload.tables(behind))
+        for part in (part for part in _SEARCHES if part in args.part):
+            seeds = range(args.first_seed, args.first_seed + args.seeds)
+            trials = _search._measure(sides, seeds, part == "tier-search", cache)
+            ratios = list(_counted(trials, len(seeds)))
+            record(part, ratios, [_search._table(ratios)])
         if "hits" in args.part:
             found = list(_counted(hits.measure(sides, sweeps, cache), len(sweeps)))
             rows = [row for sweep in found for row in sweep]
@@ -98,6 +107,10 @@ def run(args: argparse.Namespace) -> int:
         if "uptime" in args.part:
             ages = list(uptime.measure(sides, aging, args.aged))
             record("uptime", ages, [uptime.table(ages)])
+        if "load" in args.part:
+            busy = list(_load._measure(sides, loaded, args.repeats))
+            results["allocations"] = growth = _load._growth(sides, loaded, args.aged)
+            record("load", busy, [_load._table(busy, growth, args.aged)])
         if "lookup" in args.part:
             groups = _counted(lookup.measure(sides, chosen), len(chosen))
             times = [row for group in groups for row in group]
@@ -109,11 +122,12 @@ def run(args: argparse.Namespace) -> int:
         record("ttft", times, [ttft.table(times)])
     print(f"\nThe results are in {args.out}")
     if args.update_docs:
-        _update_docs(pin, plans.notes if cases else [], tables)
+        _update_docs(pin, plans.notes if cases else [], tables, args.docs_section)
     loses = any(row.below_stock for row in results.get("hits", ())) or any(
         row.worst > prefill.TOLERANCE
         for row in (*results.get("prefill", ()), *results.get("offload", ()))
     )
+    loses |= any(_search._loses(results[part]) for part in results.keys() & _SEARCHES)
     return int(args.check and loses)
 
 
@@ -151,13 +165,17 @@ def _counted(items: Iterator[Any], total: int) -> Iterator[Any]:
 
 
 def _update_docs(
-    pin: Pin, notes: Sequence[str], tables: Sequence[report.Table]
+    pin: Pin,
+    notes: Sequence[str],
+    tables: Sequence[report.Table],
+    section: str | None = None,
 ) -> None:
     texts = {"machine": f"Measured on {report.machine()}."}
     if notes:
         texts["traffic"] = "\n".join(f"- {remark}" for remark in notes)
     prose = [report.Table(name, text, (), ()) for name, text in texts.items()]
-    has_tier = any(table.name == "offload" for table in tables)
+    has_tier = any(table.name in ("offload", "search-tier") for table in tables)
+    marker = f"{pin.version} {section}" if section else pin.version
     for page in (DOCS / "benchmark.md", *[DOCS / "offload.md"] * has_tier):
-        text = report.with_tables(page.read_text(), pin.version, [*prose, *tables])
+        text = report.with_tables(page.read_text(), marker, [*prose, *tables])
         replace_file(page, text.encode())

@@ -27,7 +27,9 @@ def test_fixes_come_first_and_the_policy_last():
     kinds = [patch.kind for patch in SERIES]
     assert set(kinds[: NAMES.index("swa-unit-lookup")]) == {"fix"}
     assert "fix" not in kinds[NAMES.index("swa-unit-lookup") :]
-    assert [name for name in NAMES if "resume-points" in name and name not in POLICY] == []
+    assert [
+        name for name in NAMES if "resume-points" in name and name not in POLICY
+    ] == []
 
 
 @pytest.mark.parametrize(

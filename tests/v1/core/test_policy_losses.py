@@ -176,5 +176,4 @@ def test_a_running_requests_state_outlasts_obsolete_ones():
     layout = Layout(
         groups, 16, num_blocks=288, max_batched_tokens=2048, async_scheduling=True
     )
-    print('C10', closed_loop_hit_share(layout), closed_loop_hit_share(replace(layout, resume_policy='fixed')))
     assert closed_loop_hit_share(layout) >= 0.79
