@@ -2,12 +2,14 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmark import _offload, _shapes, hits
 from benchmark.report import Table
 from benchmark.sides import Sides
+from kvpatch.sim import Stalled
 
 _SHARE = 0.05
 """The policy may hold this much of the pool, so stock also runs without it."""
@@ -53,11 +55,14 @@ def _measure(
         ]
         pending.append((seed, trial, blocks, tier, waits))
     for seed, trial, blocks, tier, waits in pending:
-        patched, *stock = (wait().score.prefill_tokens for wait in waits)
-        name, unit = trial.workload.name, trial.layout.unit
-        yield _Row(
-            seed, name, blocks, tier, unit, trial.in_flight, patched / max(stock)
-        )
+        patched, stock = waits[0]().score.prefill_tokens, []
+        for wait in waits[1:]:
+            with suppress(Stalled):  # Stock's parked loads can fill a small pool.
+                stock.append(wait().score.prefill_tokens)
+        if stock:
+            name, unit = trial.workload.name, trial.layout.unit
+            ratio = patched / max(stock)
+            yield _Row(seed, name, blocks, tier, unit, trial.in_flight, ratio)
 
 
 def _loses(rows: Sequence[_Row]) -> bool:

@@ -20,14 +20,13 @@ CLASSES = {
     "BlockPool": "block_pool",
     "SingleTypeKVCacheManager": "single_type_kv_cache_manager",
     "SlidingWindowManager": "single_type_kv_cache_manager",
-    "DFlashSlidingWindowManager": "single_type_kv_cache_manager",
     "MambaManager": "single_type_kv_cache_manager",
 }
 
 
-def use_stocks_constructor(name, tree, monkeypatch):
+def use_stocks_constructor(name, tree, monkeypatch, file=None):
     """Plugins copy the release's `__init__`, and set it on the class."""
-    module = importlib.import_module(f"{CORE}.{CLASSES[name]}")
+    module = importlib.import_module(f"{CORE}.{file or CLASSES[name]}")
     path = module.__name__.replace(".", "/") + ".py"
     source = ast.parse((trees.stock(trees.pin_of(tree)) / path).read_text())
     (definition,) = (n for n in source.body if getattr(n, "name", None) == name)
@@ -69,6 +68,11 @@ def test_stocks_constructor_keeps_stocks_hits(names, tree, monkeypatch):
     engine.serve(text(6010), max_tokens=4)
     assert engine.serve(text(6010) + text(100, seed=1)) == 5888
 
+
+@pytest.mark.patch("dflash-unloaded-pages")
+def test_stocks_dflash_constructor_keeps_stocks_hits(tree, monkeypatch):
+    file = CLASSES["SlidingWindowManager"]
+    use_stocks_constructor("DFlashSlidingWindowManager", tree, monkeypatch, file)
     engine = ShadowEngine(Layout((Group("full", 128), Group("dflash", 128, 512))))
     engine.serve(text(6010), max_tokens=4)
     assert engine.serve(text(6010)) == 5888
