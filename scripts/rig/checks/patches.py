@@ -15,7 +15,7 @@ from kvpatch.stock import STOCK, lay_down
 from rig.checks import pytests
 from rig.checks.changes import Change, function_of
 from rig.checks.jobs import Result
-from rig.checks.pytests import FAILED, PASSED, WHOLE_RUN, Outcomes
+from rig.checks.pytests import FAILED, PASSED, SKIPPED, WHOLE_RUN, Outcomes
 from rig.paths import SCRATCH
 
 
@@ -28,6 +28,8 @@ class _Step:
     parent: str
     files: list[str]
     tests: list[str]
+    edited: list[str]
+    """Those of the tests that were there before."""
 
     def leaves_alone(self, before: "_Step") -> bool:
         """Whether it follows that patch, and edits no helper and none of its tests."""
@@ -61,7 +63,7 @@ def check(pin: Pin, names: Sequence[str] = ()) -> Result:
         for patch, step in zip(chosen, steps, strict=True):
             needed = closure(series, [patch])
             if step.tests and needed != _prefix(series, patch):
-                _check_alone(pin, needed, step.tests, tree, result)
+                _check_alone(pin, needed, step, tree, result)
     result.notes.insert(0, f"{len(chosen)} patches")
     return result
 
@@ -86,7 +88,8 @@ def _check_git_am(pin: Pin, series: list[Patch], tree: Path, result: Result) -> 
 def _step(name: str, commit: str, git: Git) -> _Step:
     change = Change(git, f"{commit}^", commit)
     parent = git("rev-parse", f"{commit}^")
-    return _Step(name, commit, parent, list(change.files()), change.tests())
+    files = list(change.files())
+    return _Step(name, commit, parent, files, change.tests(), change.earlier_tests())
 
 
 def _check_in_series(steps: Sequence[_Step], tree: Path, result: Result) -> None:
@@ -111,7 +114,7 @@ def _check_in_series(steps: Sequence[_Step], tree: Path, result: Result) -> None
                 print(f"\n##### {where}")
                 git("reset", "--quiet", "--hard", before.commit)
                 outcomes = _run(tree, due)
-            _require_passes(where, due, outcomes, result)
+            _require_passes(where, before, outcomes, result)
 
 
 def _check_without(
@@ -130,7 +133,7 @@ def _check_without(
 
 
 def _check_alone(
-    pin: Pin, needed: list[Patch], tests: list[str], tree: Path, result: Result
+    pin: Pin, needed: list[Patch], step: _Step, tree: Path, result: Result
 ) -> None:
     where = f"{needed[-1].name}, with only what it requires"
     print(f"\n##### {where}")
@@ -139,14 +142,17 @@ def _check_alone(
     except KvpatchError as error:
         result.failures.append(f"{where}: {error}")
     else:
-        _require_passes(where, tests, _run(tree, tests), result)
+        _require_passes(where, step, _run(tree, step.tests), result)
 
 
 def _require_passes(
-    where: str, tests: list[str], outcomes: Outcomes, result: Result
+    where: str, step: _Step, outcomes: Outcomes, result: Result
 ) -> None:
-    for test in tests:
+    for test in step.tests:
         its = _outcomes_of(test, outcomes)
+        if its == {SKIPPED} and test in step.edited:
+            print(f"upstream's marks skip {test} here")
+            continue
         state = "fails" if FAILED in its else "did not run"
         result.check(PASSED in its and FAILED not in its, f"{where}: {test} {state}")
 

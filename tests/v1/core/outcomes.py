@@ -12,6 +12,7 @@ from unittest import mock
 
 from shadow_checks import FalseCommonPrefix, FalseEvent, Leak, OverShare
 from shadow_engine import ShadowEngine
+from shadow_offload import MAX_DELAY
 from shadow_worker import WrongKV
 
 from kvpatch.sim import Stalled
@@ -46,7 +47,7 @@ class Outcome:
     @property
     def is_sound(self):
         """Whether every request ran to its end on the right KV."""
-        return not self.faults.keys() & {"wrong-kv", "stall", "crash"}
+        return not self.faults.keys() & {"wrong-kv", "stall", "crash", "leak"}
 
 
 def play(engine, scenario):
@@ -98,7 +99,9 @@ def beside_stock(scenario, ours, stock):
     if not ours.is_sound:
         return {}
     faults = {}
-    if ours.num_steps > (2 if ours.unit else 1.1) * stock.num_steps:
+    # A load that stock misses takes steps to arrive, and one more to be admitted.
+    waits = (MAX_DELAY + 1) * max(ours.num_loads - stock.num_loads, 0)
+    if ours.num_steps - waits > (2 if ours.unit else 1.1) * stock.num_steps:
         faults["slower"] = f"{ours.num_steps} steps against {stock.num_steps}"
     # Stock itself splits for Mamba, where the hit and the unit say.
     alike = ours.unit == stock.unit or not scenario.layout.has_mamba

@@ -38,7 +38,7 @@ def oracle(engine, request):
     groups = engine.layout.groups
     hashes = request.block_hashes
     # With an index of branches, a block keyed past the request's end serves it too.
-    if not engine.layout.has_mamba or hasattr(engine.manager, "resume_policy"):
+    if not engine.layout.has_mamba or hasattr(engine.manager, "retention_policy"):
         hashes = engine.request(text(LENGTH)).block_hashes
     keys = [keys_by_page(engine, i, hashes) for i in range(len(groups))]
     return max(

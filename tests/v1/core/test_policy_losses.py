@@ -135,7 +135,7 @@ def test_bursts_of_a_cached_prompt_leave_nothing_behind(unit):
 
     tracemalloc.start()
     try:
-        before, after = memory_after(8), memory_after(8)
+        before, after = memory_after(16), memory_after(8)
     finally:
         tracemalloc.stop()
     assert after - before < 8 * 32 * 64  # Bytes for each request.
@@ -177,3 +177,16 @@ def test_a_running_requests_state_outlasts_obsolete_ones():
         groups, 16, num_blocks=288, max_batched_tokens=2048, async_scheduling=True
     )
     assert closed_loop_hit_share(layout) >= 0.79
+
+
+def test_a_tip_keeps_the_window_that_it_shares_with_the_last_reply():
+    simulator = Simulator(Layout((Group("full", 256), Group("swa", 32, 128)), 32))
+    first = simulator.add(tokens_of([run(1600)]), 600)
+    simulator.drain()
+    second = [*first.all_token_ids, *tokens_of([run(30)])]
+    assert simulator.serve(second) == 2176
+    blocks = simulator.pool.blocks
+    simulator.pool.evict_blocks(
+        {block.block_id for block in blocks if block.claim and block.claim.is_spare}
+    )
+    assert simulator.lookup([*second, *tokens_of([run(100)])]) == 2208

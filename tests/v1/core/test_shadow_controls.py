@@ -119,6 +119,7 @@ def test_worker_tells_a_committed_canvas_from_one_that_is_not(read_only):
     assert request.num_tokens == 36
     # Whatever the scheduler made of the canvas, its first block is now cached.
     engine.pool.evict_blocks({block})
+    request = engine.request(tokens)
     engine.pool.cache_full_blocks(request, [engine.pool.blocks[block]], 0, 1, 32, 0)
     with pytest.raises(WrongKV) if read_only else contextlib.nullcontext():
         assert engine.serve(tokens) == 32

@@ -82,3 +82,14 @@ def test_worker_notices_a_load_of_a_chunk_that_was_never_written():
     engine.worker.transfers.copies.tier.clear()
     with pytest.raises(WrongKV, match="reads wrong KV"):
         engine.serve(text(40))
+
+
+@pytest.mark.patch("diffusion-read-only")
+@pytest.mark.parametrize("read_only, hit", [(False, 64), (True, 32)])
+def test_only_a_committed_canvas_is_stored(read_only, hit):
+    layout = Layout((Group("full", 32),), scheduler="diffusion", spec_tokens=8)
+    engine = ShadowEngine(layout, **cpu_offload(100, offload_prompt_only=False))
+    request = engine.add(text(60), max_tokens=8, diffusion_read_only=read_only)
+    engine.drain()
+    engine.reset_device_cache()
+    assert engine.serve(list(request.all_token_ids)) == hit

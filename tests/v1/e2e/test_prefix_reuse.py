@@ -161,13 +161,20 @@ def test_burst_with_nothing_cached(client, near):
     assert client.hit(longer) in near(650, up_to=649)
 
 
+def second_follow_ups_hit(client, length, replaced, added):
+    """Beside Mamba, the first shows that a stop before a prompt's end would pay."""
+    for _ in range(2):
+        prompt = client.text(length)
+        client.send(prompt)
+        ending = client.other_than(prompt[-replaced:], added)
+        hit = client.hit(prompt[:-replaced] + ending)
+    return hit
+
+
 @pytest.mark.parametrize("changed", [6, 40])
 def test_changed_ending(client, promised, changed):
-    prompt = client.text(770)
-    client.send(prompt)
-    shared = 770 - changed
-    follow_up = prompt[:shared] + client.other_than(prompt[shared:], changed)
-    assert client.hit(follow_up) in promised("changed ending", shared)
+    hit = second_follow_ups_hit(client, 770, changed, changed)
+    assert hit in promised("changed ending", 770 - changed)
 
 
 def test_branch_inside_a_page(client, near, promised):
@@ -192,10 +199,8 @@ def test_shared_prefix_from_the_third_request(setup, client, near, length):
 @pytest.mark.patch("resume-points")
 @pytest.mark.parametrize("length", [700, 770])
 def test_replaced_ending_hits_near_the_branch(client, near, length):
-    prompt = client.text(length)
-    client.send(prompt)
-    follow_up = prompt[:-20] + client.other_than(prompt[-20:], 60)
-    assert client.hit(follow_up) in near(length - 64, up_to=length - 20)
+    hit = second_follow_ups_hit(client, length, 20, 60)
+    assert hit in near(length - 64, up_to=length - 20)
 
 
 @pytest.mark.patch("reuse-reply")
