@@ -189,4 +189,4 @@ def test_a_tip_keeps_the_window_that_it_shares_with_the_last_reply():
     simulator.pool.evict_blocks(
         {block.block_id for block in blocks if block.claim and block.claim.is_spare}
     )
-    assert simulator.lookup([*second, *tokens_of([run(100)])]) == 2208
+    assert simulator.serve([*second, *tokens_of([run(100)])]) == 2208
