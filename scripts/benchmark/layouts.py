@@ -31,7 +31,11 @@ REAL_PROPORTIONS = {
     "gemma": "full page=256; swa page=256 window=1024 count=5; unit=64",
 }
 """These have as many groups of each kind as the models do."""
-NAMED = BUILT_IN | REAL_PROPORTIONS
+_REAL_GEMMA = {
+    f"gemma-{n}": f"full page={n}; swa page={n} window=1024 count=5; unit=16"
+    for n in (64, 128)
+}
+NAMED = BUILT_IN | REAL_PROPORTIONS | _REAL_GEMMA
 FOR_UPTIME = ("swa-128",)
 FOR_TRACES = ("dflash-1648", "hybrid-4544", "dflash-4608")
 DENSE_BY_DEFAULT = ("0.28.0",)
