@@ -132,6 +132,7 @@ def errors_with(fault, engine, client):
 def test_the_controls_give_wrong_output(setup, engine, client):
     name, unit = setup
     if name == "dflash-exports":
+        engine.forget()  # After a branch below a tip, the policy stops there instead.
         assert min(errors_with(Fault.LOST_EXPORTS, engine, client)) > CLEARLY_WRONG
     # Only a hit inside a page is copied.
     errors = errors_with(Fault.LOST_COPIES, engine, client)

@@ -47,6 +47,11 @@ class Setup:
             return range(hits.start - PAGE, hits.stop)
         return hits
 
+    @property
+    def reply(self):
+        """Simple offload on 0.28.0 stores a block only while its request goes on."""
+        return 12 if (PIN, self.connector) == ("0.28.0", "simple") else 1
+
     def __str__(self):
         return f"{self.connector}-{self.model}-{self.unit}"
 
@@ -96,7 +101,7 @@ def hits_and_loads(client, *prompts):
 def test_evicted_prompts_come_back(setup, client):
     first, second, *others = (client.text(LENGTH) for _ in range(6))
     for prompt in (first, second, *others):
-        client.send(prompt, max_tokens=1)
+        client.send(prompt, setup.reply)
     hits, loaded = hits_and_loads(client, first, second + client.text(100))
     assert loaded == sum(hits)
     if setup.connector == "sync":
@@ -108,7 +113,7 @@ def test_evicted_prompts_come_back(setup, client):
 def test_a_load_on_top_of_a_hit_on_the_device(setup, engine, client):
     trunk = client.text(PAGE + 40)
     prompt = trunk + client.text(LENGTH - len(trunk))
-    client.send(prompt, max_tokens=1)
+    client.send(prompt, setup.reply)
     engine.forget()
     client.send(trunk, max_tokens=1)
     (hit,), loaded = hits_and_loads(client, prompt + client.text(30))
@@ -183,7 +188,9 @@ def test_preempted_requests_resume_from_the_tier(start, kind):
     with start("nemotronh", kind=Stack, **options) as engine:
         client = Client(engine, "preempted")
         # Three fit, until their replies cross into another page.
-        client.hits(*(client.text(3 * PAGE - 1) for _ in range(4)))
+        prompts = [client.text(3 * PAGE - 6) for _ in range(4)]
+        for prompt, warm in zip(prompts, engine.generate(prompts, 10), strict=True):
+            assert_same(warm, engine.cold(prompt, 10))
         counters = engine.counters()
     assert counters["num_preemptions"]
     assert counters["copies_from_cpu"]
