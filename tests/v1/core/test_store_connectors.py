@@ -191,3 +191,21 @@ def test_offload_under_pressure_reads_no_wrong_kv(lazy):
         layout = replace(layout, num_blocks=min_blocks(layout) + 10)
         num_loads += run_offload_traffic(rng, layout, lazy).num_loads
     assert num_loads
+
+
+@pytest.mark.patch("simple-offload-resume-points")
+def test_offload_hits_a_mamba_stop_inside_a_block_that_the_prompt_fills():
+    simulator = Simulator(Layout(hybrid(128, "dflash", 200), 16), **simple_offload(500))
+    execute = simulator.worker.execute
+
+    def execute_and_transfer(output):
+        result = execute(output)
+        result.kv_connector_output = connectors.offload_transfers(output).completion
+        return result
+
+    simulator.worker.execute = execute_and_transfer
+    lesson, prompt = text(386, seed=1), text(386, seed=2)
+    for tokens in (lesson, lesson[:-4] + text(40, seed=3), prompt, text(1)):
+        simulator.serve(tokens)
+    assert simulator.scheduler.reset_prefix_cache()
+    assert simulator.serve(prompt[:-4] + text(40, seed=3)) == 320
