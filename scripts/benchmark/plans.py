@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from benchmark import _offload, hits, layouts, prefill
+from benchmark import hits, layouts, offload, prefill
 from benchmark.sides import Side
 from kvpatch.advise.description import Description
 from kvpatch.pins import get_pin
@@ -95,12 +95,12 @@ class Plans:
                     cases.append(replace(case, pools=[middle], in_flight=in_flight))
         return cases
 
-    def tiers(self) -> list[_offload.Case]:
+    def tiers(self) -> list[offload.Case]:
         cases = []
         for workload, share in self._workloads():
             described = self._descriptions(layouts.REAL_PROPORTIONS)
             pools = {
-                name: self._pools(share, name, description) or [_offload.POOL]
+                name: self._pools(share, name, description) or [offload.POOL]
                 for name, description in described.items()
             }
             kept = self._fitting(workload, pools)
@@ -110,9 +110,9 @@ class Plans:
                 )
                 tiers = sorted({round(size * share) for size in given})
                 cases += [
-                    _offload.Case(kept, name, description.layout, pool, tier)
+                    offload.Case(kept, name, description.layout, pool, tier)
                     for pool in pools[name]
-                    for tier in tiers or _offload.TIERS
+                    for tier in tiers or offload.TIERS
                 ]
         return cases
 

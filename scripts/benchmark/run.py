@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import (
-    _load,
-    _offload,
-    _search,
     cost,
     hit_tables,
     hits,
     layouts,
+    load,
     lookup,
+    offload,
     plot,
     pool,
     prefill,
     report,
+    search,
     ttft,
     uptime,
 )
@@ -82,13 +82,13 @@ def run(args: argparse.Namespace) -> int:
             totals = [row for case in by_case for row in case]
             record("prefill", totals, prefill.tables(totals))
         if "offload" in args.part:
-            behind = list(_counted(_offload.measure(sides, tiers, cache), len(tiers)))
-            record("offload", behind, _offload.tables(behind))
+            behind = list(_counted(offload.measure(sides, tiers, cache), len(tiers)))
+            record("offload", behind, offload.tables(behind))
         for part in (part for part in _SEARCHES if part in args.part):
             seeds = range(args.first_seed, args.first_seed + args.seeds)
-            trials = _search._measure(sides, seeds, part == "tier-search", cache)
+            trials = search._measure(sides, seeds, part == "tier-search", cache)
             ratios = list(_counted(trials, len(seeds)))
-            record(part, ratios, [_search._table(ratios)])
+            record(part, ratios, [search._table(ratios)])
         if "hits" in args.part:
             found = list(_counted(hits.measure(sides, sweeps, cache), len(sweeps)))
             rows = [row for sweep in found for row in sweep]
@@ -108,9 +108,9 @@ def run(args: argparse.Namespace) -> int:
             ages = list(uptime.measure(sides, aging, args.aged))
             record("uptime", ages, [uptime.table(ages)])
         if "load" in args.part:
-            busy = list(_load._measure(sides, loaded, args.repeats))
-            results["allocations"] = growth = _load._growth(sides, loaded, args.aged)
-            record("load", busy, [_load._table(busy, growth, args.aged)])
+            busy = list(load._measure(sides, loaded, args.repeats))
+            results["allocations"] = growth = load._growth(sides, loaded, args.aged)
+            record("load", busy, [load._table(busy, growth, args.aged)])
         if "lookup" in args.part:
             groups = _counted(lookup.measure(sides, chosen), len(chosen))
             times = [row for group in groups for row in group]
@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
         row.worst > prefill.TOLERANCE
         for row in (*results.get("prefill", ()), *results.get("offload", ()))
     )
-    loses |= any(_search._loses(results[part]) for part in results.keys() & _SEARCHES)
+    loses |= any(search._loses(results[part]) for part in results.keys() & _SEARCHES)
     return int(args.check and loses)
 
 

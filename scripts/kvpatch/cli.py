@@ -11,12 +11,15 @@ import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kvpatch import __version__, commands
-from kvpatch._verify import commands as verify
+from kvpatch import __version__
 from kvpatch.advise import check as advise_check
 from kvpatch.advise import commands as advise
 from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.installer import commands as installer
+from kvpatch.maintainer import commands as maintainer
 from kvpatch.prober.check import TIMEOUT_SECONDS
+from kvpatch.report import Report
+from kvpatch.verify import commands as verify
 
 _EPILOG = """\
 examples:
@@ -84,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(
         name: str,
-        run: Callable[[argparse.Namespace], commands.Report],
+        run: Callable[[argparse.Namespace], Report],
         summary: str,
         details: str,
         *,
@@ -131,14 +134,14 @@ def _parser() -> argparse.ArgumentParser:
 
     add(
         "list",
-        commands.list_patches,
+        installer.list_patches,
         "list the patches of a pin",
         "Shows what each does, its severity, its upstream status and what it requires.",
     )
 
     command = add(
         "apply",
-        commands.apply,
+        installer.apply,
         "patch an installed vLLM or a git checkout",
         "In an install only vllm/ changes. A checkout gets one commit a patch, with "
         "tests and docs, merged three-way if it has drifted. Without --what-fits, "
@@ -155,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(
         "status",
-        commands.status,
+        installer.status,
         "say whether each patch is applied, absent or conflicting",
         "Judges by the files' content. Exits 0 only if every patch is applied.",
         target=True,
@@ -166,7 +169,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(
         "revert",
-        commands.revert,
+        installer.revert,
         "undo apply",
         "An install gets its exact bytes back. A checkout loses the commits that apply "
         "made if they are on top and not pushed, and otherwise gains commits that "
@@ -220,7 +223,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add(
         "fetch",
-        commands.fetch,
+        maintainer.fetch,
         "download a pin's sdist",
         "Uses pip's index, verifies the sha256 and prints the cached file's path.",
         reports=False,
@@ -228,7 +231,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(
         "import",
-        commands.import_,
+        maintainer.import_,
         "lay down .work/v<pin>: the release plus one commit a patch",
         "Brings an existing tree up to date, and keeps work that is not exported.",
         reports=False,
@@ -237,7 +240,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(
         "export",
-        commands.export,
+        maintainer.export,
         "write the commits in .work/v<pin> to patches/v<pin>",
         "Each commit names its file with a `Patch-Name: NAME` line. Prints the files "
         "that change.",
@@ -249,7 +252,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(
         "backport",
-        commands.backport,
+        maintainer.backport,
         "try patches on other releases",
         "Cherry-picks each in .work/v<VERSION>, exports it and runs its tests. After "
         "a conflict, finish the cherry-pick there and run the same command again. A "
@@ -264,7 +267,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(
         "rebase",
-        commands.rebase,
+        maintainer.rebase,
         "start a new pin from an existing series",
         "Says which patches the new release no longer needs, then runs git rebase in "
         ".work/v<VERSION>. After a conflict, finish the rebase there and export.",
@@ -313,7 +316,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # `docker stop` and `timeout` then roll back, as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report: commands.Report = args.run(args)
+        report: Report = args.run(args)
     except KvpatchError as error:
         return _fail(args, error.code, str(error))
     except OSError as error:

@@ -20,10 +20,10 @@ from kvpatch.pins import get_pin
 from kvpatch.sim import Group, Layout, Simulator
 from kvpatch.traffic.options import whole_number
 from rig import bootstrap, environment, kernels, models, overlay, preload, trees
-from rig._stack import drafters
-from rig._stack.engine import Stack
 from rig.engine import TOLERANCE, Engine, EngineError
 from rig.server import Server
+from rig.stack import drafters
+from rig.stack.engine import Stack
 
 PAGE = 512
 UNIT = 16

@@ -10,8 +10,8 @@ from kvpatch.advise import launch, reach
 from kvpatch.advise.commands import named_model
 from kvpatch.advise.job import Job
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.prober import _scheduler
 from kvpatch.prober import commands as prober
+from kvpatch.prober import scheduler
 from kvpatch.prober.check import run_probes, select_probes
 from kvpatch.probes.registry import Kind
 from kvpatch.report import Report
@@ -73,7 +73,7 @@ def check(args: argparse.Namespace) -> Report:
     args.scheduler_cls = (
         getattr(args, "scheduler_cls", None)
         or found.get("scheduler_cls")  # Which --config may give.
-        or _scheduler.in_flags(args.serve_flags or [])
+        or scheduler.in_flags(args.serve_flags or [])
     )
     reachable, aside = [], {}
     for finding in run_probes(target, probes, args.timeout, args.scheduler_cls):

@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvpatch.advise import description, launch, overlays
-from kvpatch.advise._text import lines as lines
 from kvpatch.advise.job import Job, Model
+from kvpatch.advise.wording import lines as lines
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.report import Report, about, command_for, title
 from kvpatch.target import find_target

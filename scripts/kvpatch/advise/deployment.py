@@ -14,7 +14,7 @@ from kvpatch.sim.capabilities import cache_utils, vllm
 from kvpatch.sim.config import changed
 from kvpatch.sim.connectors import cpu_offload
 from kvpatch.sim.layers import specs_in
-from kvpatch.traffic._front_end import one_line as one_line
+from kvpatch.traffic.front_end import one_line as one_line
 from kvpatch.traffic.tokenizing import Source
 
 _ENDLESS_BYTES = 1 << 60

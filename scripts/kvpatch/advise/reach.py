@@ -5,7 +5,7 @@ from typing import Any
 
 from kvpatch.advise import description
 from kvpatch.probes import PROBES
-from kvpatch.probes._needs import (
+from kvpatch.probes.needs import (
     CACHING,
     CHUNKED,
     CONNECTOR,

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kvpatch.advise import choice, description, launch, pool, trials
-from kvpatch.advise._replays import Replay, Replays
 from kvpatch.advise.choice import Row, Variant
 from kvpatch.advise.deployment import Shape
 from kvpatch.advise.job import Job
+from kvpatch.advise.replays import Replay, Replays
 from kvpatch.advise.side import Side, import_vllm
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.sim import Layout

@@ -8,12 +8,12 @@ from typing import Any
 
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked
-from kvpatch.installer import _fit
-from kvpatch.installer._pinning import better_series, choose_pin
+from kvpatch.installer import fitting
 from kvpatch.installer.checkout import Checkout
 from kvpatch.installer.choice import choose
 from kvpatch.installer.install import Install
 from kvpatch.installer.outcome import Outcome
+from kvpatch.installer.pinning import better_series, choose_pin
 from kvpatch.installer.survey import State, _Misfit
 from kvpatch.pins import Pin, Tier, all_pins, get_pin
 from kvpatch.report import Report, about, columns, command_for, title
@@ -114,7 +114,7 @@ def apply(args: Namespace) -> Report:
     unwanted = [patch for patch in there if choosy and patch not in wanted]
     left_out = [patch for patch in series if patch.name in outcome.left_out]
     left_out.sort(key=lambda patch: [*Severity, None].index(patch.severity))
-    missing = _fit.wrong_output([patch for patch in series if patch not in there])
+    missing = fitting.wrong_output([patch for patch in series if patch not in there])
     steps = _shortfall(target, pin, outcome, left_out, missing)
     steps += [f"The {better}."] if better else []
     steps += _next_steps(args, pin, outcome, there, unwanted)
@@ -157,7 +157,7 @@ def _shortfall(
         lines += ["Left out, the worst first:", *columns(rows), ""]
     if missing:
         lines.append(f"These fixes for wrong output are not on: {', '.join(missing)}.")
-    if assumed := _fit.taken_as_fixed(target.version(), pin):
+    if assumed := fitting.taken_as_fixed(target.version(), pin):
         lines.append(
             f"This vLLM is older than {pin.version}, whose series has no need of these "
             f"fixes for wrong output: {', '.join(assumed)}."

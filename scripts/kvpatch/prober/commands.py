@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from kvpatch.errors import Exit, note
-from kvpatch.prober import _cure, _scheduler, verdict
+from kvpatch.prober import cures, scheduler, verdict
 from kvpatch.prober.check import Finding, run_probes, select_probes
 from kvpatch.probes.registry import Kind, Result
 from kvpatch.report import Report, about, columns, title
@@ -61,13 +61,13 @@ def check_report(
 ) -> Report:
     """Lead with a verdict, then give each finding, the worst first."""
     faults = verdict.faults_in(findings)
-    pin, cure, cure_lines = _cure.advise(args, target, faults)
+    pin, cure, cure_lines = cures.advise(args, target, faults)
     severities = verdict.severities_near(pin)
     summary = verdict.harm_lines(faults, severities) + cure_lines
     summary += _unknown_lines(target, findings)
     summary = summary or ["No fault found."]
     scheduler_cls = getattr(args, "scheduler_cls", None)
-    summary += _scheduler.lines(target, scheduler_cls)
+    summary += scheduler.lines(target, scheduler_cls)
 
     def rank(finding: Finding) -> tuple[Kind, bool, int]:
         severity = verdict.severity_of(finding.probe, severities)

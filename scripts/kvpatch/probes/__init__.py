@@ -5,10 +5,10 @@ library. kvpatch reads their names without vLLM, so they import it late.
 """
 
 from kvpatch.probes import (
-    _offload_faults,
     connector_faults,
     features,
     hit_faults,
+    offload_faults,
     planning_faults,
     step_faults,
 )
@@ -16,7 +16,7 @@ from kvpatch.probes.registry import PROBES
 
 __all__ = [
     "PROBES",
-    "_offload_faults",
+    "offload_faults",
     "connector_faults",
     "features",
     "hit_faults",

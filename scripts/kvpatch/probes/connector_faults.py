@@ -3,7 +3,7 @@
 import inspect
 from unittest import mock
 
-from kvpatch.probes._needs import (
+from kvpatch.probes.needs import (
     CONNECTOR,
     DCP,
     DRAFT_KV,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvpatch.probes._needs import (
+from kvpatch.probes.needs import (
     CACHING,
     CHUNKED,
     DRAFT_KV,

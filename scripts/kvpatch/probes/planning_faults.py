@@ -7,7 +7,7 @@ import inspect
 from typing import Any
 from unittest import mock
 
-from kvpatch.probes._needs import CHUNKED, DCP, DRAFTER, MLA
+from kvpatch.probes.needs import CHUNKED, DCP, DRAFTER, MLA
 from kvpatch.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.probes.specs import attention, fp8, full, plan, sliding
 from kvpatch.sim import Layout, Simulator

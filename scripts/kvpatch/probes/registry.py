@@ -34,7 +34,7 @@ class Probe:
     """The patches that cure the fault or bring the feature."""
     run: Callable[[], Seen]
     needs: tuple[str, ...] = ()
-    """What a deployment must have to reach the fault, from `_needs`."""
+    """What a deployment must have to reach the fault, from `needs`."""
     severity: Severity | None = None
     """The fault's own, where its patch also mends something worse."""
 

@@ -3,7 +3,7 @@
 from typing import Any
 from unittest import mock
 
-from kvpatch.probes._needs import (
+from kvpatch.probes.needs import (
     CACHING,
     CONNECTOR,
     DRAFTER,

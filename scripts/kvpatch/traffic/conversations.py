@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvpatch.traffic import _bodies
+from kvpatch.traffic import bodies
 from kvpatch.traffic.calls import Workload
 from kvpatch.traffic.records import Blocks, Chat, Record, _Request
 
@@ -25,9 +25,9 @@ def _pieces(record: Record) -> Iterator[tuple[object, int]]:
         for count, name in enumerate(prompt.ids, 1):
             yield name, max(count * prompt.block_size - prompt.length, 0)
     elif isinstance(prompt, _Request):
-        yield from ((_bodies.gist(turn), 0) for turn in _bodies.turns(prompt))
+        yield from ((bodies.gist(turn), 0) for turn in bodies.turns(prompt))
     elif isinstance(prompt, Chat):
-        yield from ((_bodies.gist(turn), 0) for turn in prompt.messages)
+        yield from ((bodies.gist(turn), 0) for turn in prompt.messages)
     else:
         for start in range(0, len(prompt), _PIECE):
             piece = tuple(prompt[start : start + _PIECE])
@@ -56,7 +56,7 @@ class Conversations:
         if record.session is not None:
             self._ends.append((record.session,))
             return
-        key = self._by_response.get(_bodies.previous_response(record.prompt) or "")
+        key = self._by_response.get(bodies.previous_response(record.prompt) or "")
         if key is None:
             key = self._add_pieces(record)
         self._by_response[record.reply.name] = key

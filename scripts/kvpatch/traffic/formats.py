@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from kvpatch.traffic import _litellm, _server_log, block_formats, text_formats
+from kvpatch.traffic import block_formats, litellm, server_log, text_formats
 from kvpatch.traffic.files import FORMS, BadInput, json_records
 from kvpatch.traffic.records import Record, Reply
 
@@ -33,7 +33,7 @@ class Reader:
         self.unread: set[str] = set()
         """The fields beside a request that were passed over."""
         self._block_size = block_size
-        self._log = _server_log.Log(path) if _is_server_log(path) else None
+        self._log = server_log.Log(path) if _is_server_log(path) else None
         # A batch's results follow its requests, so they serve from the second pass.
         self._results: dict[str, Reply] = {}
 
@@ -48,7 +48,7 @@ class Reader:
             else:
                 self.remarks[found] += 1
 
-    def _of_log(self, log: _server_log.Log) -> Iterator[tuple[int, Record | str]]:
+    def _of_log(self, log: server_log.Log) -> Iterator[tuple[int, Record | str]]:
         self.format = TEXT
         return enumerate(log)
 
@@ -95,7 +95,7 @@ def _is_server_log(path: Path) -> bool:
             ):
                 return False
             break
-    return _server_log.is_log(path)
+    return server_log.is_log(path)
 
 
 def _format_of(fields: dict[str, Any]) -> str:
@@ -103,7 +103,7 @@ def _format_of(fields: dict[str, Any]) -> str:
         return SESSIONS
     if "hash_ids" in fields:
         return MOONCAKE
-    if any(key in fields for key in _TEXT_KEYS) or _litellm.is_record(fields):
+    if any(key in fields for key in _TEXT_KEYS) or litellm.is_record(fields):
         return TEXT
     raise ValueError(
         "a record needs one of `messages`, `prompt`, `body`, `request`, "

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from kvpatch.traffic import _bodies, _litellm
+from kvpatch.traffic import bodies, litellm
 from kvpatch.traffic.records import (
     Count,
     Message,
@@ -103,8 +103,8 @@ def batch_result(fields: Fields) -> Reply:
 def request(fields: Fields, line: int, result: Reply | None) -> Iterator[Record | str]:
     """Yield a logged request, and remarks on it. A batch's `result` is its reply."""
     remarks: list[str] = []
-    if _litellm.is_record(fields):
-        logged = _litellm.as_logged(fields, remarks)
+    if litellm.is_record(fields):
+        logged = litellm.as_logged(fields, remarks)
         yield from remarks
         yield from request(logged, line, None) if logged else ()
         return
@@ -156,7 +156,7 @@ def _prompts(
         return [_Request("responses", body)]
     if key == "messages":
         if api not in ("chat/completions", "messages"):
-            api = _bodies.api_of_messages(body, reply.api)
+            api = bodies.api_of_messages(body, reply.api)
         return [_Request(api, body | {key: _messages(value)})]
     several = isinstance(value, list) and isinstance(value[0], str | list)
     prompts = [
@@ -270,7 +270,7 @@ def _time(fields: Fields) -> float | None:
 
 def is_transcript(fields: Fields) -> bool:
     """Whether this is a whole conversation: ShareGPT, or messages that end answered."""
-    if _litellm.is_record(fields):
+    if litellm.is_record(fields):
         return False
     # In a request, `conversation` may be an id.
     turns = [fields[key] for key in TRANSCRIPT_KEYS if key in fields]
@@ -297,7 +297,7 @@ def transcript(
     is_log = "messages" in fields
     messages = _messages(_first(fields, ("messages", *TRANSCRIPT_KEYS)) or [])
     body = _sent(fields) if is_log else _of_data_set(fields, messages)
-    api = _bodies.api_of_messages(body | {"messages": messages}, "chat/completions")
+    api = bodies.api_of_messages(body | {"messages": messages}, "chat/completions")
     if not is_log:
         known = {*_LOGS_KEYS, *TRANSCRIPT_KEYS, "system", "tools"}
         yield from (_UNREAD + key for key in fields.keys() - known)
@@ -305,7 +305,7 @@ def transcript(
     scope = _scope(fields) if is_log else None
     key, is_asked = hash(scope), False
     for end, message in enumerate(messages):
-        key = hash((key, message["role"], _bodies.gist(message)))
+        key = hash((key, message["role"], bodies.gist(message)))
         if key in answered and end < len(messages) - 1:
             ends.clear()
         elif message["role"] == "assistant" and is_asked:

@@ -9,9 +9,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvpatch.traffic import _bodies, _flags, _front_end
-from kvpatch.traffic._front_end import FrontEnd, Refusal, one_line
+from kvpatch.traffic import bodies, flags, front_end
 from kvpatch.traffic.files import BadInput
+from kvpatch.traffic.front_end import FrontEnd, Refusal, one_line
 from kvpatch.traffic.records import Chat, Message, Reply, _Api, _Request
 
 TemplateRefusal = Refusal
@@ -60,12 +60,12 @@ class Tokenizer:
         self.ignored: set[str] = set()
         """The fields of requests that vLLM has passed over."""
         self._source = source
-        args = _flags.parse_flags(source.model or source.tokenizer, source.flags, False)
+        args = flags.parse_flags(source.model or source.tokenizer, source.flags, False)
         args.tokenizer, args.tokenizer_revision = source.tokenizer, source.revision
         args.trust_remote_code = source.trust_remote_code
         args.chat_template = source.chat_template
         args.default_chat_template_kwargs = source.default_chat_template_kwargs or None
-        load_template = _front_end.app_state().load_chat_template
+        load_template = front_end.app_state().load_chat_template
         try:
             load_template(source.chat_template)
         except Exception:  # Each release has a class of its own for this.
@@ -88,7 +88,7 @@ class Tokenizer:
 
     def _config(self, args: Namespace) -> Any:
         try:
-            return _front_end.make_config(args)
+            return front_end.make_config(args)
         except Exception as error:
             self.notes.append(
                 f"vLLM reads no model in {args.model} ({one_line(error)[:100]}), so "
@@ -96,7 +96,7 @@ class Tokenizer:
                 "other code for them."
             )
             self._folder = tempfile.TemporaryDirectory(prefix="kvpatch-")
-            return _front_end.make_config(args, self._folder.name)
+            return front_end.make_config(args, self._folder.name)
 
     def encode(self, prompt: _Request | Chat | str, reply: Reply) -> tuple[Any, Any]:
         """Return the ids of a prompt, and of its reply if the log shows those."""
@@ -122,13 +122,13 @@ class Tokenizer:
     def _sendable(self, request: _Request) -> _Request:
         self.ignored |= self._server.ignored(request)
         media: list[Any] = []
-        key = _bodies.TURNS_KEY[request.api]
+        key = bodies.TURNS_KEY[request.api]
         body = dict(request.body)
-        body[key] = _bodies.without_media(body[key], request.api, media)
+        body[key] = bodies.without_media(body[key], request.api, media)
         if media:
             remark = "Images, sounds and files, each replayed as a few tokens"
             self.remarks[remark] += len(media)
-        earlier = _bodies.previous_response(request)
+        earlier = bodies.previous_response(request)
         if earlier and not self._server.knows(earlier):
             del body["previous_response_id"]
             remark = "Requests that follow a response that the log lacks, sent alone"
@@ -144,7 +144,7 @@ class Tokenizer:
             raise BadInput(self._source.tokenizer, f"{problem}: {advice}") from None
 
     def _render_question(self, api: _Api, switches: str, *turns: Message) -> list[int]:
-        body = json.loads(switches) | {_bodies.TURNS_KEY[api]: [_QUESTION, *turns]}
+        body = json.loads(switches) | {bodies.TURNS_KEY[api]: [_QUESTION, *turns]}
         return self._server.render(_Request(api, body))
 
     def _answer(self, request: _Request, reply: Message, api: _Api) -> list[int] | None:
@@ -153,10 +153,10 @@ class Tokenizer:
         ids = None
         if request.api != "completions" and not continues:
             ids = self._as_a_turn(request, reply, api)
-        thought = _bodies.reasoning(reply).strip()[:64]
+        thought = bodies.reasoning(reply).strip()[:64]
         if ids is not None:
             return ids if thought in self._tokenizer.decode(ids) else None
-        text = _bodies.gist(reply)
+        text = bodies.gist(reply)
         return [*self._encode(text), _END_OF_TEXT] if text and not thought else None
 
     def _as_a_turn(
@@ -171,7 +171,7 @@ class Tokenizer:
         turns = reply["output"] if api == "responses" else [reply]
         try:
             asked = self._question(api, switches)
-            turns = _bodies.without_media(turns, api, [])
+            turns = bodies.without_media(turns, api, [])
             answered = self._render_question(api, switches, *turns)
         except Refusal:
             return None

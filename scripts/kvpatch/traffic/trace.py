@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kvpatch.traffic import _rendering, conversations, formats, texts, tokenizing
+from kvpatch.traffic import conversations, formats, rendering, texts, tokenizing
 from kvpatch.traffic.calls import Call, Workload
 from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.options import Options
@@ -90,7 +90,7 @@ def load(
         kept = list(_staggered(kept, options.stagger))
     kept.sort(key=lambda request: request[1].time or 0)
 
-    rendered = _rendering.render(path, source, kept)
+    rendered = rendering.render(path, source, kept)
     writer = _Writer(path, options, rendered, tail, grouping)
     calls = tuple(writer.calls(kept))
     if 2 * len(calls) < len(kept):
@@ -167,7 +167,7 @@ class _Writer:
         self,
         path: Path,
         options: Options,
-        rendered: _rendering.Rendered,
+        rendered: rendering.Rendered,
         tail: int,
         grouping: conversations.Conversations,
     ) -> None:

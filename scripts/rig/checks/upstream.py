@@ -8,7 +8,7 @@ from kvpatch.git import Git
 from kvpatch.series import read_series
 from kvpatch.stock import STOCK
 from rig import trees
-from rig.checks import _importers, pytests
+from rig.checks import importers, pytests
 from rig.checks.changes import Change, function_of
 from rig.checks.jobs import Result
 from rig.checks.pytests import FAILED, PASSED, WHOLE_RUN, Outcomes
@@ -73,7 +73,7 @@ def _check_beyond(stock: Path, patched: Path) -> Result:
         for path in re.findall(rb"(?m)^\+\+\+ b/(vllm/\S+)", patch.data)
     }
     folders = tuple(f"{folder}/" for suite in SUITES.values() for folder in suite)
-    found = [f for f in _importers.reached(stock, changed) if not f.startswith(folders)]
+    found = [f for f in importers.reached(stock, changed) if not f.startswith(folders)]
     listing = Path(__file__).with_name(f"cleared-{pin.version}.txt")
     cleared = listing.read_text().split() if listing.exists() else []
     targets = [file for file in found if file in cleared]

@@ -3,8 +3,8 @@
 import pytest
 
 from benchmark import layouts
-from benchmark.inputs import BadInput
 from kvpatch.sim import Group, Layout
+from kvpatch.traffic.files import BadInput
 
 TEXT = """\
 # One full group and two sliding ones.

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmark import hits, pool, workloads
+from benchmark import hits, pool
 from benchmark.cost import least_seconds
-from benchmark.traffic import Call, Workload
+from kvpatch.traffic import synthetic as workloads
+from kvpatch.traffic.calls import Call, Workload
 
 
 def limits(*calls):

@@ -4,14 +4,14 @@ import pytest
 from test_bench_parts import LAYOUT, SIDES, chosen_tree  # noqa: F401
 from test_bench_prefill import RESENDS
 
-from benchmark import _offload, cli
+from benchmark import cli, offload
 from benchmark.plans import Plans
 from kvpatch.traffic.files import BadInput
 
 
 def measure(tier, cache=None):
-    case = _offload.Case(RESENDS, "mine", LAYOUT, 1792, tier)
-    (row,) = _offload.measure(SIDES, [case], cache)
+    case = offload.Case(RESENDS, "mine", LAYOUT, 1792, tier)
+    (row,) = offload.measure(SIDES, [case], cache)
     return row
 
 
@@ -22,7 +22,7 @@ def test_a_tier_brings_back_what_a_short_pool_has_lost():
     assert 0 < stock.blocks_loaded <= stock.blocks_stored
     assert patched.score == row.outcomes["gpu-pool"].score
     assert row.outcomes["gpu-pool"].blocks_stored == 0
-    prefills, copies = _offload.tables([row])
+    prefills, copies = offload.tables([row])
     assert prefills.rows[0][-3:] == ("1.01 (7)", "1.01 (7)", "0.956 / 0.956 / 1.000")
     assert copies.rows[0][4] == f"{stock.blocks_stored} / {stock.blocks_loaded}"
 

@@ -5,10 +5,10 @@ import json
 import pytest
 from test_bench_run import bench
 
-from benchmark import _search, _shapes
+from benchmark import search, shapes
 
 
-def search(tmp_path, tree, part, first, count):
+def searched(tmp_path, tree, part, first, count):
     done = bench(
         *("--part", part, "--first-seed", first, "--seeds", count),
         *("--tree", tree, "--no-cache", "--out", tmp_path),
@@ -16,17 +16,17 @@ def search(tmp_path, tree, part, first, count):
     assert done.returncode == 0, done.stderr
     rows = json.loads((tmp_path / "results.json").read_text())[part]
     assert [row["seed"] for row in rows] == list(range(first, first + count))
-    return [_search._Row(**row) for row in rows]
+    return [search._Row(**row) for row in rows]
 
 
 def test_the_policy_does_not_lose_to_stock(tmp_path, tree):
-    rows = search(tmp_path, tree, "search", 0, 10)
-    assert not _search._loses(rows), rows
+    rows = searched(tmp_path, tree, "search", 0, 10)
+    assert not search._loses(rows), rows
 
 
 def test_the_tier_does_not_lose_to_stock(tmp_path, tree):
     """Stock stalls in the smaller pool of seed 9. In 11, windows overlap."""
-    rows = search(tmp_path, tree, "tier-search", 9, 3)
+    rows = searched(tmp_path, tree, "tier-search", 9, 3)
     assert max(row.ratio for row in rows) <= 1.02, rows
 
 
@@ -40,11 +40,11 @@ def test_the_tier_does_not_lose_to_stock(tmp_path, tree):
     ],
 )
 def test_each_limit_is_enforced(ratios, loses):
-    rows = [_search._Row(0, "chats", 100, 0, None, 1, ratio) for ratio in ratios]
-    assert _search._loses(rows) == loses
+    rows = [search._Row(0, "chats", 100, 0, None, 1, ratio) for ratio in ratios]
+    assert search._loses(rows) == loses
 
 
 def test_a_seed_always_gives_the_same_traffic():
-    first, again, other = (_shapes._trial(seed) for seed in (1, 1, 2))
+    first, again, other = (shapes._trial(seed) for seed in (1, 1, 2))
     assert first.workload.calls == again.workload.calls != other.workload.calls
     assert first.layout == again.layout

@@ -7,8 +7,13 @@ import lzma
 
 import pytest
 
-from benchmark import traces
-from benchmark.inputs import BadInput
+from kvpatch.traffic import trace as traces
+from kvpatch.traffic.files import BadInput
+from kvpatch.traffic.options import Options
+
+
+def read(path, max_reply, block=None, sessions=None, tail=None):
+    return traces.load(path, Options(max_reply, block, sessions, None, tail, "own", 0))
 
 
 def turn(length, ids, **more):
@@ -32,7 +37,7 @@ def load(tmp_path):
     def load(*lines, data=None, **options):
         path = tmp_path / "trace.jsonl"
         path.write_bytes(text_of(*lines).encode() if data is None else data)
-        return traces.load(path, 8, **options)
+        return read(path, 8, **options)
 
     return load
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rig.checks._importers import reached
+from rig.checks.importers import reached
 from rig.checks.pytests import FAILED, PASSED, SKIPPED, WHOLE_RUN
 from rig.checks.upstream import compare
 

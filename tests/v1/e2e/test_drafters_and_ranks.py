@@ -8,9 +8,9 @@ import pytest
 from cold_and_warm import CLEARLY_WRONG, NEW_TOKENS, PIN, UNIT, Client, promised
 
 from rig import models
-from rig._stack import drafters
-from rig._stack.engine import Fault, Stack
 from rig.engine import TOLERANCE
+from rig.stack import drafters
+from rig.stack.engine import Fault, Stack
 
 PAGE = 128
 

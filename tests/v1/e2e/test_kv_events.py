@@ -6,7 +6,7 @@ import pytest
 import router
 from cold_and_warm import PIN, UNIT, Client, promised
 
-from rig._stack.engine import Stack
+from rig.stack.engine import Stack
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from cold_and_warm import (
     promised,
 )
 
-from rig._stack import drafters, nixl
-from rig._stack.engine import Stack
+from rig.stack import drafters, nixl
+from rig.stack.engine import Stack
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import pytest
 from cold_and_warm import CLEARLY_WRONG, PIN, UNIT, Client, assert_same, promised
 
 from rig import trees
-from rig._stack import drafters
-from rig._stack.engine import Fault, Stack
+from rig.stack import drafters
+from rig.stack.engine import Fault, Stack
 
 PAGE = 128
 TIER = {"cpu_bytes_to_use": 64 << 20}

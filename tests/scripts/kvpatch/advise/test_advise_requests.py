@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from a_side import the_side as the_side
 
-from kvpatch.traffic import _bodies, _rendering, trace
+from kvpatch.traffic import bodies, rendering, trace
 from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.options import Options
 from kvpatch.traffic.records import Chat, Reply
@@ -342,7 +342,7 @@ def test_four_sessions_on_one_system_prompt_are_four_conversations(load):
 
 
 def load_in_forks(*arguments):
-    with mock.patch.object(_rendering, "_REQUESTS_FOR_A_PROCESS", 1):
+    with mock.patch.object(rendering, "_REQUESTS_FOR_A_PROCESS", 1):
         return trace.load(*arguments)
 
 
@@ -352,7 +352,7 @@ def test_several_processes_render_what_one_does(load):
 
 
 def load_with_media(*arguments):
-    with mock.patch.object(_bodies, "without_media", lambda turns, *_: turns):
+    with mock.patch.object(bodies, "without_media", lambda turns, *_: turns):
         return trace.load(*arguments)
 
 

@@ -1,0 +1,69 @@
+"""The command that cures the faults that `check` found, tried on the tree first."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from kvpatch.errors import KvpatchError
+from kvpatch.installer import fitting
+from kvpatch.installer.checkout import Checkout
+from kvpatch.installer.install import Install
+from kvpatch.installer.survey import State
+from kvpatch.pins import Pin, get_pin, nearest_pin
+from kvpatch.prober.verdict import _curing, cure_options
+from kvpatch.probes.registry import Probe
+from kvpatch.report import command_for
+from kvpatch.series import read_series
+from kvpatch.target import Target
+
+
+def advise(
+    args: Namespace, target: Target, faults: Sequence[Probe]
+) -> tuple[Pin, str | None, list[str]]:
+    """Return the tree's series, the cure if there is one, and the lines to print."""
+    pin = target._own_pin() or nearest_pin(target.version())
+    try:
+        tree = Checkout(target) if target.is_checkout else Install(target)
+        # The series that is applied comes first: a cure must not swap it for another.
+        if recorded := tree.recorded_pin():
+            pin = get_pin(recorded)
+        elif faults and not target._own_pin():
+            pin = fitting.best_fit(tree).pin
+        return (pin, *_lines(args, tree, pin, faults)) if faults else (pin, None, [])
+    except (KvpatchError, OSError) as error:  # The findings stand without a cure.
+        return pin, None, [f"No cure could be tried: {error}"] if faults else []
+
+
+def _lines(
+    args: Namespace, tree: Install | Checkout, pin: Pin, faults: Sequence[Probe]
+) -> tuple[str | None, list[str]]:
+    series, revert = read_series(pin), command_for(args, "revert")
+    foreseen = tree._foresee(pin, series)
+    plan = foreseen or tree._survey_unpatched(pin, series)
+    misfits = {*plan.names(State.CONFLICTING)}
+    cured = []
+    for probe in cure_options(pin, faults)[0]:
+        names = {patch.name for patch in _curing(series, probe)}
+        if not (plan.certain and names & misfits) and not names.issubset(plan.found):
+            cured.append(probe)
+    options = cure_options(pin, cured)[1]
+    if misfits or not foreseen or any(v.without for v in plan.verdicts):
+        options.append("--what-fits")
+    if pin != tree.target._own_pin():
+        options += ["--pin", pin.version]
+    command = command_for(args, "apply", *options) if cured else None
+
+    lines = []
+    if command and not foreseen:
+        command = f"{revert} && {command}"
+    if command:
+        share = "them" if cured == faults else f"{len(cured)} of the {len(faults)}"
+        lines.append(f"To cure {share}: {command}")
+    if left := [probe.name for probe in faults if probe not in cured]:
+        lines.append(f"The series for {pin.version} doesn't cure: {', '.join(left)}")
+    if left and misfits and (fit := fitting.better_fit(tree, pin)):
+        swap = ["--fixes", "--what-fits", "--pin", fit.pin.version]
+        lines.append(
+            f"The series for {fit.pin.version} fits better, with {fit.summary}: "
+            f"run `{revert}`, then `{command_for(args, 'apply', *swap)}`"
+        )
+    return command, lines

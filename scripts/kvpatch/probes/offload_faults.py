@@ -1,0 +1,79 @@
+"""Faults of OffloadingConnector's CPU tier, and of the events that routers read."""
+
+from typing import Any
+from unittest import mock
+
+from kvpatch.probes.needs import CACHING, CONNECTOR, DRAFT_KV, EVENTS, MAMBA
+from kvpatch.probes.registry import Kind, Seen, probe, require
+from kvpatch.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
+from kvpatch.sim import Group, traits
+from kvpatch.sim.capabilities import vllm
+from kvpatch.sim.connectors import cpu_offload
+
+
+def _forget_device_cache(engine: Subject) -> None:
+    require(engine.scheduler.reset_prefix_cache(), "the device's cache stays")
+
+
+@probe(Kind.FAULT, "offload-mamba-boundary", needs=(CONNECTOR, MAMBA))
+def offload_state_ahead() -> Seen:
+    """A hit from the CPU resumes from a Mamba state ahead of it: wrong output."""
+    groups = full(4), mamba(16), sliding(4, 8)
+    engine = Subject(
+        *groups, retention=DENSE, max_batched_tokens=16, connect=cpu_offload(200)
+    )
+    engine.serve(range(50))
+    _forget_device_cache(engine)
+    require(engine.serve(range(50)) == 48, "nothing comes back from the CPU")
+    _forget_device_cache(engine)
+
+    offload = vllm("v1.kv_offload.base")
+    tier = engine.scheduler.connector.connector_scheduler.manager
+    last_hash = engine.request(range(48)).block_hashes[-1]
+    evicted, lookup = offload.make_offload_key(last_hash, 2), tier.lookup
+
+    def without_the_last_page(key: bytes, context: Any) -> Any:
+        return offload.LookupResult.MISS if key == evicted else lookup(key, context)
+
+    request = engine.add(range(50))
+    with mock.patch.object(tier, "lookup", without_the_last_page):
+        hit = engine.scheduler.connector.get_num_new_matched_tokens(request, 0)[0]
+    return hit % 16 != 0, f"a hit of {hit} tokens, with a state at every 16th"
+
+
+@probe(Kind.FAULT, "offload-chunk-holes", needs=(CONNECTOR,))
+def offload_chunk_hole() -> Seen:
+    """A chunk of several blocks is offloaded without a block that a later hit reads:
+    wrong output."""
+    engine = Subject(full(4), sliding(4, 13), connect=cpu_offload(50, 2))
+    engine.serve(range(17))
+    engine.scheduler.connector.reset_cache()
+    require(engine.serve(range(17)) == 16, "the resent prompt misses")
+    # That hit left out the window's first block, so nothing could store it.
+    _forget_device_cache(engine)
+    hit = engine.serve([*range(8), OTHER])
+    return hit > 0, f"a hit of {hit} tokens from a CPU that never got the first 4"
+
+
+@probe(Kind.FAULT, "offload-needed-chunks", needs=(CONNECTOR, DRAFT_KV))
+def offload_misses_dflash() -> Seen:
+    """Beside a DFlash drafter, a prompt that was offloaded never comes back."""
+    if not traits.dflash:
+        return False, "this vLLM has no DFlash manager"
+    groups = full(32), mamba(32), Group("dflash", 4, 32)
+    engine = Subject(*groups, spec_tokens=3, connect=cpu_offload(200))
+    engine.serve(range(120))
+    _forget_device_cache(engine)
+    hit = engine.serve(range(120))
+    return hit < 96, f"{hit} of 96 offloaded tokens come back"
+
+
+@probe(Kind.FAULT, "sparse-block-events", needs=(CACHING, EVENTS))
+def event_tokens_unmatched() -> Seen:
+    """A KV event lists the tokens of blocks that it has no hash for."""
+    engine = Subject(full(16), sliding(16, 32), retention=0, kv_events=True)
+    engine.prefill(range(100), [96])
+    stored = [e for e in engine.manager.take_events() if hasattr(e, "token_ids")]
+    require(bool(stored), "no block is announced")
+    bad = sum(len(e.token_ids) != e.block_size * len(e.block_hashes) for e in stored)
+    return bad > 0, f"{bad} of {len(stored)} events can't be read"
