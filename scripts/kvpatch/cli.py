@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvpatch import __version__
-from kvpatch.advise import check as advise_check
 from kvpatch.advise import commands as advise
+from kvpatch.check import model as advise_check
+from kvpatch.check.run import TIMEOUT_SECONDS
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.installer import commands as installer
 from kvpatch.maintainer import commands as maintainer
-from kvpatch.prober.check import TIMEOUT_SECONDS
 from kvpatch.report import Report
 from kvpatch.verify import commands as verify
 

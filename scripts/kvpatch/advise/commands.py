@@ -157,7 +157,7 @@ def advise(args: argparse.Namespace) -> Report:
             trace_options=options.from_flags(args),
         )
         try:
-            found, code = launch.call(target.python, "study.advise", job), Exit.OK
+            found, code = launch.call(target.python, "advise.study.advise", job), Exit.OK
         except launch._Interrupted as interruption:
             message = "interrupted: these are the rows that had ended"
             note(message)

@@ -79,9 +79,9 @@ def call(python: str, function: str, job: Job) -> Any:
 def serve(function: str, folder: str) -> None:
     sys.dont_write_bytecode |= sys.pycache_prefix is None  # The install stays as it is.
     job = pickle.loads(Path(folder, "job").read_bytes())
-    module, name = function.split(".")
+    module, name = function.rsplit(".", 1)
     try:
-        run = getattr(importlib.import_module(f"kvpatch.advise.{module}"), name)
+        run = getattr(importlib.import_module(f"kvpatch.{module}"), name)
         answer = {"result": run(job)}
     except KvpatchError as error:
         answer = {"error": str(error), "code": error.code}

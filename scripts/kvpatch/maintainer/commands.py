@@ -2,14 +2,14 @@
 
 from argparse import Namespace
 
+from kvpatch.check.probes.registry import Result
+from kvpatch.check.run import needless_patches, run_probes, select_probes
 from kvpatch.errors import Exit, note
 from kvpatch.fetch import sdist_path
 from kvpatch.maintainer.backport import Step, backport_patches, run_tests
 from kvpatch.maintainer.rebase import rebase_series, start_pin
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import get_pin
-from kvpatch.prober.check import needless_patches, run_probes, select_probes
-from kvpatch.probes.registry import Result
 from kvpatch.report import Report, columns
 from kvpatch.series import require_series
 from kvpatch.target import find_target

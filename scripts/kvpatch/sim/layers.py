@@ -85,6 +85,8 @@ def _layer_of(group: Group, layout: Layout) -> Any:
         if layout.mamba_checkpoints:
             policy["num_prefill_checkpoint_blocks"] = 1
             policy["prefill_checkpoint_alignment"] = layout.checkpoint_alignment
+        if layout.prefill_chunk_alignment > 1:
+            policy["prefill_chunk_alignment"] = layout.prefill_chunk_alignment
     else:
         head_size = group.head_size + (group.draft and not traits.layer_configs)
         fields |= {"num_kv_heads": 1, "head_size": head_size, "dtype": torch.float32}

@@ -67,6 +67,8 @@ class Layout:
     """An image's tokens attend to each other, so no chunk may end among them."""
     scheduler: Literal["plain", "diffusion", "prefix_lm"] = "plain"
     """The `Scheduler` subclass. A diffusion canvas is `spec_tokens` wide."""
+    prefill_chunk_alignment: int = 1
+    """Mamba's prefill chunks end on multiples of this, as with batch invariance."""
 
     def span(self, group: Group) -> int:
         """Tokens that one block-table entry of `group` covers."""

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from tiny_vllm import PATCHED, STOCK, code, commit, git, holds, install, lines, write
 
+from kvpatch.check import commands
+from kvpatch.check.probes.registry import Kind, Probe, Result
+from kvpatch.check.run import Finding
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.prober import commands
-from kvpatch.prober.check import Finding
-from kvpatch.probes.registry import Kind, Probe, Result
 from kvpatch.target import find_target
 
 NEWER_CORE = {"vllm/core.py": lines("a", a10=7)}

@@ -5,13 +5,20 @@ import shlex
 import pytest
 from tiny_vllm import STOCK, install, lines, write
 
+from kvpatch.check import commands
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.registry import (
+    Inconclusive,
+    Kind,
+    Probe,
+    Result,
+    crash,
+    require,
+)
+from kvpatch.check.run import Finding, select_probes
 from kvpatch.errors import Exit
 from kvpatch.maintainer.releases import fits, render
 from kvpatch.pins import get_pin
-from kvpatch.prober import commands
-from kvpatch.prober.check import Finding, select_probes
-from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Inconclusive, Kind, Probe, Result, crash, require
 
 CONFIG = """
 import dataclasses

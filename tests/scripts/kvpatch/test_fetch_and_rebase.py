@@ -10,10 +10,10 @@ import pytest
 from tiny_vllm import NAMES, PATCHED, STOCK, git, holds, lines, sdist, snapshot, write
 
 from kvpatch import fetch
+from kvpatch.check.probes.registry import Kind, Probe, Result
+from kvpatch.check.run import Finding
 from kvpatch.errors import Exit
 from kvpatch.maintainer import commands
-from kvpatch.prober.check import Finding
-from kvpatch.probes.registry import Kind, Probe, Result
 
 
 class QuietHandler(SimpleHTTPRequestHandler):

@@ -5,10 +5,10 @@ import re
 import pytest
 from tiny_vllm import ROOT
 
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.registry import Kind
+from kvpatch.check.verdict import severities_near, severity_of
 from kvpatch.pins import all_pins
-from kvpatch.prober.verdict import severities_near, severity_of
-from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Kind
 from kvpatch.series import Severity, read_series
 
 WORST_FIRST = list(Severity)

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.registry import Kind
+from kvpatch.check.verdict import cure_options
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
 from kvpatch.installer.sandbox import files_at, sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Tier, all_pins
-from kvpatch.prober.verdict import cure_options
-from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Kind
 from kvpatch.series import UPSTREAM_STATUS, all_names, closure, read_series
 from kvpatch.stock import BRANCH, STOCK, stock_repo
 

@@ -7,8 +7,8 @@ import pytest
 from vllm.config import SchedulerConfig
 from vllm.v1.core.sched import scheduler as module
 
-from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Kind
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.registry import Kind
 from kvpatch.series import read_series
 from rig import trees
 

@@ -1,10 +1,10 @@
 """`kvpatch check` finds on stock the faults that it no longer finds patched."""
 
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.registry import Kind, Result
+from kvpatch.check.run import needless_patches, run_probes
+from kvpatch.check.verdict import severities_near, severity_of
 from kvpatch.pins import Tier
-from kvpatch.prober.check import needless_patches, run_probes
-from kvpatch.prober.verdict import severities_near, severity_of
-from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Kind, Result
 from kvpatch.series import Severity, all_names, read_series
 from kvpatch.target import find_target
 from rig import trees

@@ -16,7 +16,7 @@ from rig.paths import SCRIPTS
 
 
 def test_the_simulator_and_the_probes_load_with_the_standard_library_alone():
-    code = "import kvpatch.probes, kvpatch.sim as sim; sim.Layout(sim.hybrid(16))"
+    code = "import kvpatch.check.probes, kvpatch.sim as sim; sim.Layout(sim.hybrid(16))"
     subprocess.run([sys.executable, "-ES", "-c", code], cwd=SCRIPTS, check=True)
 
 

@@ -12,9 +12,10 @@ import pytest
 from a_side import ENVIRONMENT
 from a_side import on_a_side as on_a_side
 
-from kvpatch.advise import description, reach, trials
+from kvpatch.advise import description, trials
 from kvpatch.advise.deployment import Deployment
 from kvpatch.advise.job import Model
+from kvpatch.check import reach
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim.capabilities import traits
 from kvpatch.traffic.calls import Call, Workload

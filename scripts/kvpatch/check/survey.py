@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from kvpatch.advise import description, model, reach
+from kvpatch.advise import description, model
 from kvpatch.advise.deployment import Deployment
 from kvpatch.advise.job import Job
 from kvpatch.advise.side import Side, import_vllm
+from kvpatch.check import reach
 
 
 def survey(job: Job) -> dict[str, Any]:

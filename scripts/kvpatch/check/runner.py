@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Result, describe
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.registry import Result, describe
 
 _SCHEDULER_VARIABLE = "KVPATCH_SCHEDULER_CLS"
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from kvpatch.advise import description
-from kvpatch.probes import PROBES
-from kvpatch.probes.needs import (
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.needs import (
     CACHING,
     CHUNKED,
     CONNECTOR,

@@ -3,7 +3,7 @@
 from typing import Any
 from unittest import mock
 
-from kvpatch.probes.needs import (
+from kvpatch.check.probes.needs import (
     CACHING,
     CONNECTOR,
     DRAFTER,
@@ -13,8 +13,8 @@ from kvpatch.probes.needs import (
     PRIORITY,
     THRESHOLD,
 )
-from kvpatch.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.probes.subject import OTHER, Subject, full, mamba
+from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.check.probes.subject import OTHER, Subject, full, mamba
 from kvpatch.sim import Group, Stalled, min_blocks
 from kvpatch.sim.capabilities import has_module, vllm
 from kvpatch.sim.simulator import REPLY_TOKEN

@@ -3,9 +3,9 @@
 from typing import Any
 from unittest import mock
 
-from kvpatch.probes.needs import CACHING, CONNECTOR, DRAFT_KV, EVENTS, MAMBA
-from kvpatch.probes.registry import Kind, Seen, probe, require
-from kvpatch.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
+from kvpatch.check.probes.needs import CACHING, CONNECTOR, DRAFT_KV, EVENTS, MAMBA
+from kvpatch.check.probes.registry import Kind, Seen, probe, require
+from kvpatch.check.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
 from kvpatch.sim import Group, traits
 from kvpatch.sim.capabilities import vllm
 from kvpatch.sim.connectors import cpu_offload

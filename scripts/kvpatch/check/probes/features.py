@@ -4,8 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from kvpatch.probes.registry import Kind, Seen, probe, require
-from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.check.probes.registry import Kind, Seen, probe, require
+from kvpatch.check.probes.subject import (
+    DENSE,
+    OTHER,
+    Refused,
+    Subject,
+    full,
+    mamba,
+    sliding,
+)
 from kvpatch.sim.simulator import REPLY_TOKEN
 
 

@@ -3,14 +3,14 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
+from kvpatch.check.probes.registry import Probe
+from kvpatch.check.verdict import _curing, cure_options
 from kvpatch.errors import KvpatchError
 from kvpatch.installer import fitting
 from kvpatch.installer.checkout import Checkout
 from kvpatch.installer.install import Install
 from kvpatch.installer.survey import State
 from kvpatch.pins import Pin, get_pin, nearest_pin
-from kvpatch.prober.verdict import _curing, cure_options
-from kvpatch.probes.registry import Probe
 from kvpatch.report import command_for
 from kvpatch.series import read_series
 from kvpatch.target import Target

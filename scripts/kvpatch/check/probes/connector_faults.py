@@ -3,7 +3,7 @@
 import inspect
 from unittest import mock
 
-from kvpatch.probes.needs import (
+from kvpatch.check.probes.needs import (
     CONNECTOR,
     DCP,
     DRAFT_KV,
@@ -12,8 +12,16 @@ from kvpatch.probes.needs import (
     PRIORITY,
     WINDOW,
 )
-from kvpatch.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.check.probes.subject import (
+    DENSE,
+    OTHER,
+    Refused,
+    Subject,
+    full,
+    mamba,
+    sliding,
+)
 from kvpatch.series import Severity
 from kvpatch.sim import Group, traits
 from kvpatch.sim.capabilities import has_field, vllm

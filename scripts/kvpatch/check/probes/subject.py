@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from kvpatch.probes.registry import require
+from kvpatch.check.probes.registry import require
 from kvpatch.sim import Group, Layout, Simulator, Stalled, traits
 
 OTHER = 99_999

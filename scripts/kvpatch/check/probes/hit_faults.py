@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvpatch.probes.needs import (
+from kvpatch.check.probes.needs import (
     CACHING,
     CHUNKED,
     DRAFT_KV,
@@ -13,8 +13,16 @@ from kvpatch.probes.needs import (
     TWO_FULL,
     WINDOW,
 )
-from kvpatch.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.probes.subject import DENSE, OTHER, Refused, Subject, full, mamba, sliding
+from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.check.probes.subject import (
+    DENSE,
+    OTHER,
+    Refused,
+    Subject,
+    full,
+    mamba,
+    sliding,
+)
 from kvpatch.series import Severity
 from kvpatch.sim import Group, Stalled, traits
 

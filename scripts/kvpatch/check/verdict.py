@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from kvpatch.check.probes.registry import Kind, Probe, Result
+from kvpatch.check.run import Finding
 from kvpatch.pins import Pin, pins_near
 from kvpatch.pins import nearest_pin as nearest_pin
-from kvpatch.prober.check import Finding
-from kvpatch.probes.registry import Kind, Probe, Result
 from kvpatch.series import Patch, Severity, all_names, named, read_series
 
 _HARM = {

@@ -7,9 +7,9 @@ import inspect
 from typing import Any
 from unittest import mock
 
-from kvpatch.probes.needs import CHUNKED, DCP, DRAFTER, MLA
-from kvpatch.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.probes.specs import attention, fp8, full, plan, sliding
+from kvpatch.check.probes.needs import CHUNKED, DCP, DRAFTER, MLA
+from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.check.probes.specs import attention, fp8, full, plan, sliding
 from kvpatch.sim import Layout, Simulator
 from kvpatch.sim.capabilities import interface, planner, vllm
 from kvpatch.sim.config import make_config

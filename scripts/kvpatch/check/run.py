@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvpatch import interpreter
+from kvpatch.check.probes import PROBES
+from kvpatch.check.probes.registry import Kind, Probe, Result
+from kvpatch.check.runner import _SCHEDULER_VARIABLE
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import all_pins
-from kvpatch.probes import PROBES
-from kvpatch.probes.registry import Kind, Probe, Result
-from kvpatch.probes.runner import _SCHEDULER_VARIABLE
 from kvpatch.series import all_names, named, read_series
 from kvpatch.target import Target
 
@@ -72,7 +72,7 @@ def run_probes(
         report = Path(folder, "report")
         report.touch()
         names = [probe.name for probe in probes]
-        main = "kvpatch.probes.runner.main"
+        main = "kvpatch.check.runner.main"
         try:
             result = subprocess.run(
                 interpreter.command(target.python, main, target.root, report, *names),

@@ -6,14 +6,14 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from kvpatch.advise import launch, reach
+from kvpatch.advise import launch
 from kvpatch.advise.commands import named_model
 from kvpatch.advise.job import Job
+from kvpatch.check import commands as prober
+from kvpatch.check import reach, scheduler
+from kvpatch.check.probes.registry import Kind
+from kvpatch.check.run import run_probes, select_probes
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.prober import commands as prober
-from kvpatch.prober import scheduler
-from kvpatch.prober.check import run_probes, select_probes
-from kvpatch.probes.registry import Kind
 from kvpatch.report import Report
 from kvpatch.target import find_target
 
@@ -62,7 +62,7 @@ def check(args: argparse.Namespace) -> Report:
         note(f"building {name} with {target.python}")
         try:
             job = Job(str(target.root), model)
-            found = launch.call(target.python, "survey.survey", job)
+            found = launch.call(target.python, "check.survey.survey", job)
         except KvpatchError as error:
             if error.code is Exit.USAGE:
                 raise

@@ -3,10 +3,10 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
+from kvpatch.check import cures, scheduler, verdict
+from kvpatch.check.probes.registry import Kind, Result
+from kvpatch.check.run import Finding, run_probes, select_probes
 from kvpatch.errors import Exit, note
-from kvpatch.prober import cures, scheduler, verdict
-from kvpatch.prober.check import Finding, run_probes, select_probes
-from kvpatch.probes.registry import Kind, Result
 from kvpatch.report import Report, about, columns, title
 from kvpatch.series import Severity
 from kvpatch.target import Target, find_target
