@@ -6,19 +6,17 @@ import pytest
 
 from rig import trees
 
-SEEDS = 400
-OFFLOAD_SEEDS = 100
-
 # Each of hundreds of connectors would say that its API is experimental.
 logging.getLogger("vllm.distributed").setLevel(logging.ERROR)
 
 
 @pytest.fixture(scope="session")
 def scenarios():
-    from scenarios import FIRST_OFFLOAD_SEED, random_scenario
+    """Those of scenarios.py, which stock runs too."""
+    from families import random_scenario
+    from scenarios import FAMILIES
 
-    offloading = range(FIRST_OFFLOAD_SEED, FIRST_OFFLOAD_SEED + OFFLOAD_SEEDS)
-    return [random_scenario(seed) for seed in (*range(SEEDS), *offloading)]
+    return [random_scenario(seed) for f in FAMILIES for seed in f.quick_seeds]
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "scripts"))
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tree", type=Path, help="the folder that holds vllm/")
-    parser.add_argument(
-        "first_seed", type=int, help="those from 1000000 use OffloadingConnector"
-    )
+    parser.add_argument("first_seed", type=int, help="each family has a million")
     parser.add_argument(
         "count", type=int, help="with 1, also print the scenario and a traceback"
     )
@@ -30,9 +28,13 @@ def main():
     environment.activate(args.tree.resolve())
     logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
     import outcomes
-    from scenarios import random_scenario
+    from families import family_of, random_scenario
 
     seeds = range(args.first_seed, args.first_seed + args.count)
+    try:
+        family_of(seeds[0]), family_of(seeds[-1])
+    except ValueError as error:
+        parser.error(str(error))
     scenarios = [random_scenario(seed) for seed in seeds]
     ours = [outcomes.run(scenario) for scenario in scenarios]
     faults = [dict(outcome.faults) for outcome in ours]

@@ -11,7 +11,6 @@ from itertools import zip_longest
 from unittest import mock
 
 from shadow_checks import FalseCommonPrefix, FalseEvent, Leak, OverShare
-from shadow_engine import ShadowEngine
 from shadow_offload import MAX_DELAY
 from shadow_worker import WrongKV
 
@@ -61,7 +60,7 @@ def play(engine, scenario):
 def engine_for(scenario):
     """Stock may refuse the unit that the scenario has, and then runs without."""
     start = functools.partial(
-        ShadowEngine,
+        scenario.engine,
         connector=scenario.connector,
         connector_settings=scenario.connector_settings,
         seed=scenario.seed,

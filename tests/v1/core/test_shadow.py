@@ -1,11 +1,13 @@
 """Seeded scenarios through the shadow worker. `fuzz.py` replays a seed."""
 
 import os
+from operator import attrgetter
 from pathlib import Path
 
 import outcomes
 import pytest
-from scenarios import FIRST_OFFLOAD_SEED, random_scenario
+from families import random_scenario, runnable_families
+from scenarios import FAMILIES
 
 from kvpatch.pins import Tier
 from kvpatch.sim import min_blocks, traits
@@ -48,16 +50,29 @@ def test_the_offload_scenarios_load_from_every_kind_of_tier(scenarios, ours):
     assert any(s.layout.has_mamba and s.layout.spec_tokens for s in loading)
 
 
-@pytest.mark.slow
-def test_no_further_offload_scenario_has_a_fault():
-    seeds = range(FIRST_OFFLOAD_SEED + 100, FIRST_OFFLOAD_SEED + 250)
-    failed = [
+def faults_of(seeds):
+    return "\n".join(
         f"seed {seed}: {kind}: {message}"
         for seed in seeds
         for kind, message in outcomes.run(random_scenario(seed)).faults.items()
         if kind in KINDS
-    ]
-    assert not failed, "\n".join(failed)
+    )
+
+
+@pytest.mark.parametrize(
+    "family",
+    [f for f in runnable_families() if f not in FAMILIES],
+    ids=attrgetter("name"),
+)
+def test_no_scenario_of_a_further_family_has_a_fault(family):
+    assert not faults_of(family.quick_seeds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", runnable_families(), ids=attrgetter("name"))
+def test_no_further_scenario_has_a_fault(family):
+    first = family.quick_seeds.stop
+    assert not faults_of(range(first, first + 150))
 
 
 def test_the_runners_move_mamba_states_after_copies_and_before_loads():

@@ -15,8 +15,8 @@ def main(tree, output):
     from rig import environment
 
     environment.activate(tree)
+    from families import random_scenario
     from outcomes import run
-    from scenarios import random_scenario
     from shadow_worker import ShadowWorker
 
     from kvpatch.sim import traits
