@@ -9,6 +9,8 @@ from typing import Any
 from kvpatch.errors import Exit
 from kvpatch.target import Target
 
+Rows = Sequence[Sequence[str]]
+
 
 @dataclass(frozen=True)
 class Report:
@@ -18,9 +20,34 @@ class Report:
     code: Exit = Exit.OK
 
 
-def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+def _padded(rows: Rows, labels: int | None) -> list[list[str]]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    labels = len(widths) if labels is None else labels
+    return [
+        [
+            *map(str.ljust, row[:labels], widths),
+            *map(str.rjust, row[labels:], widths[labels:]),
+        ]
+        for row in rows
+    ]
+
+
+def columns(rows: Rows, labels: int | None = None) -> list[str]:
+    """Align a table. Columns after the first `labels` hold figures, and go right."""
+    return ["  ".join(row).rstrip() for row in _padded(rows, labels)]
+
+
+def markdown(
+    header: Sequence[str], rows: Rows, labels: int | None = None, *, pad: bool = True
+) -> list[str]:
+    """As `columns`, in Markdown. Padding makes it read in a terminal too."""
+    labels = len(header) if labels is None else labels
+    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
+    table = [header, rule, *rows]
+    if pad:
+        top, rule, *body = _padded(table, labels)
+        table = [top, [cell.replace(" ", "-") for cell in rule], *body]
+    return [f"| {' | '.join(row)} |" for row in table]
 
 
 def about(target: Target) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def direct(monkeypatch):
 
 def verify(server, seed=0):
     """Not through `main`, which only the main thread may call."""
-    args = cli._parse(["verify", server.url, "--length=160", f"--seed={seed}"])
+    args = cli.parse(["verify", server.url, "--length=160", f"--seed={seed}"])
     report = args.run(args)
     print(*report.lines, sep="\n")
     return report

@@ -102,7 +102,7 @@ def test_a_long_layout_is_not_taken_for_a_file_name():
     ],
 )
 def test_a_pool_is_given_as_vllm_prints_it(flag, text, blocks):
-    args = cli._parse(["advise", "model", flag, text, "--", "-tp", "2"])
+    args = cli.parse(["advise", "model", flag, text, "--", "-tp", "2"])
     assert args.serve_flags == ["-tp", "2"]
     job = Job(
         "", Model("", []), memory=args.kv_cache_memory, tokens=args.kv_cache_tokens
