@@ -1,25 +1,103 @@
 """The `check` command and its report."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from kvpatch.check import cures, scheduler, verdict
-from kvpatch.check.probes.registry import Kind, Result
+from kvpatch.check import cures, model, scheduler, verdict
+from kvpatch.check.probes.registry import Result
 from kvpatch.check.run import Finding, run_probes, select_probes
-from kvpatch.errors import Exit, note
+from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.pins import Pin
 from kvpatch.report import Report, about, columns, title
 from kvpatch.series import Severity
 from kvpatch.target import Target, find_target
 
 
 def check(args: Namespace) -> Report:
-    target = find_target(args.path, args.python)
     probes = select_probes(args.only)
+    name = None
+    if model.is_named(args):
+        if args.path is None:
+            message = "the flags of vllm serve need a MODEL before --"
+            raise KvpatchError(Exit.USAGE, message)
+        name, args.path = str(args.path), None
+    args.path = args.path or args.vllm
+    target = find_target(args.path, args.python)
+    served = None
+    if name:
+        served = model.build(name, args.serve_flags or [], target)
+        args.scheduler_cls = args.scheduler_cls or served.scheduler_cls
     note(f"running {len(probes)} probes with {target.python}")
-    scheduler_cls = getattr(args, "scheduler_cls", None)
-    return check_report(
-        args, target, run_probes(target, probes, args.timeout, scheduler_cls)
-    )
+    findings = run_probes(target, probes, args.timeout, args.scheduler_cls)
+    return _report(args, target, findings, served)
+
+
+def _report(
+    args: Namespace,
+    target: Target,
+    everything: Sequence[Finding],
+    served: model.Served | None,
+) -> Report:
+    """Lead with a verdict, then give each finding, the worst first."""
+    aside = _set_aside(everything, served) if served else {}
+    findings = [f for f in everything if f.probe.name not in aside]
+    faults = verdict.faults_in(findings)
+    pin, cure, cure_lines = cures.advise(args, target, faults)
+    harm = verdict.harm_lines(faults, verdict.severities_near(pin)) + cure_lines
+    # A tree that defeats most probes is unlike any that the rest were written for.
+    is_blind = verdict.is_blind(everything)
+    if is_blind:
+        lead = "Cannot judge this vLLM: most probes could not run."
+        summary = [lead, *_unknown_lines(target, everything), *harm]
+    else:
+        summary = harm + _unknown_lines(target, findings) or ["No fault found."]
+    summary += scheduler.lines(target, args.scheduler_cls)
+
+    code = Exit.OK
+    if faults:
+        code = Exit.DIFFERS
+    elif is_blind or verdict.count_unknown(findings):
+        code = Exit.UNKNOWN
+    rows = _rows(findings, pin)
+    lines = [title(target), *summary]
+    fields = about(target) | {
+        "verdict": summary,
+        "judged": not is_blind,
+        "cure": cure,
+        "scheduler_cls": args.scheduler_cls,
+        "probes": list(rows.values()),
+    }
+    if served:
+        findings = [f for f in findings if not served.missing(f.probe)]
+        lines.append(f"Serving {served.name} ({served.layout or 'layout unknown'})")
+        fields["model"], fields["layout"] = served.name, served.layout
+        fields["set_aside"] = [{"name": n, "needs": need} for n, need in aside.items()]
+    lines += ["", *_detail_lines(findings, rows), *_aside_lines(aside)]
+    return Report(lines, fields, code)
+
+
+def _set_aside(findings: Sequence[Finding], served: model.Served) -> dict[str, str]:
+    """Return the probes that would be reported, each with a need that is not met."""
+    reported = (finding.probe for finding in findings if not finding.as_patched)
+    return {p.name: need for p in reported if (need := served.missing(p))}
+
+
+def _rows(findings: Sequence[Finding], pin: Pin) -> dict[str, dict[str, Any]]:
+    patches, severities = verdict.patches_near(pin), verdict.severities_near(pin)
+    return {
+        finding.probe.name: {
+            "name": finding.probe.name,
+            "kind": finding.probe.kind.value,
+            "result": finding.result.value,
+            "severity": verdict.severity_of(finding.probe, severities),
+            "summary": finding.probe.summary,
+            "detail": finding.detail,
+            "patches": verdict.current_names(finding.probe, patches),
+        }
+        for finding in findings
+    }
 
 
 def _unknown_lines(target: Target, findings: Sequence[Finding]) -> list[str]:
@@ -32,69 +110,39 @@ def _unknown_lines(target: Target, findings: Sequence[Finding]) -> list[str]:
             f"Install vLLM's dependencies for {target.python}, "
             "or name an interpreter that has them with --python."
         )
-    unknown = sum(finding.result is Result.UNKNOWN for finding in findings)
-    if rest := unknown - sum(shared.values()):
+    if rest := verdict.count_unknown(findings) - sum(shared.values()):
         lines.append(f"{rest} of {len(findings)} probes could not run; see below.")
     return lines
 
 
-def _detail_lines(findings: Sequence[Finding]) -> list[str]:
+def _detail_lines(
+    findings: Sequence[Finding], rows: Mapping[str, Mapping[str, Any]]
+) -> list[str]:
+    def rank(finding: Finding) -> tuple[str, bool, int]:
+        severity = rows[finding.probe.name]["severity"]
+        return finding.probe.kind, finding.as_patched, [*Severity, None].index(severity)
+
+    findings = sorted(findings, key=rank)
     shared = verdict.shared_obstacles(findings)
-    lines = []
-    rows = columns(
+    heads = columns(
         [(f.probe.kind.value, f.result.value, f.probe.name) for f in findings]
     )
-    for row, finding in zip(rows, findings, strict=True):
-        lines.append(row)
+    lines = []
+    for head, finding in zip(heads, findings, strict=True):
+        lines.append(head)
         if finding.result is Result.UNKNOWN:
             if verdict.obstacle(finding) not in shared:
                 lines.append(f"    {finding.detail}")
         elif not finding.as_patched:
             lines.append(f"    {finding.probe.summary}")
             lines.append(f"    seen: {finding.detail}")
-            lines.append(f"    patch: {', '.join(finding.probe.patches)}")
+            lines.append(f"    patch: {', '.join(rows[finding.probe.name]['patches'])}")
     return lines
 
 
-def check_report(
-    args: Namespace, target: Target, findings: Sequence[Finding]
-) -> Report:
-    """Lead with a verdict, then give each finding, the worst first."""
-    faults = verdict.faults_in(findings)
-    pin, cure, cure_lines = cures.advise(args, target, faults)
-    severities = verdict.severities_near(pin)
-    summary = verdict.harm_lines(faults, severities) + cure_lines
-    summary += _unknown_lines(target, findings)
-    summary = summary or ["No fault found."]
-    scheduler_cls = getattr(args, "scheduler_cls", None)
-    summary += scheduler.lines(target, scheduler_cls)
-
-    def rank(finding: Finding) -> tuple[Kind, bool, int]:
-        severity = verdict.severity_of(finding.probe, severities)
-        return finding.probe.kind, finding.as_patched, [*Severity, None].index(severity)
-
-    lines = [title(target), *summary, "", *_detail_lines(sorted(findings, key=rank))]
-    code = Exit.OK
-    if faults:
-        code = Exit.DIFFERS
-    elif any(finding.result is Result.UNKNOWN for finding in findings):
-        code = Exit.UNKNOWN
-    probed = [
-        {
-            "name": finding.probe.name,
-            "kind": finding.probe.kind.value,
-            "result": finding.result.value,
-            "severity": verdict.severity_of(finding.probe, severities),
-            "summary": finding.probe.summary,
-            "detail": finding.detail,
-            "patches": list(finding.probe.patches),
-        }
-        for finding in findings
-    ]
-    fields = {
-        "verdict": summary,
-        "cure": cure,
-        "scheduler_cls": scheduler_cls,
-        "probes": probed,
-    }
-    return Report(lines, about(target) | fields, code)
+def _aside_lines(aside: Mapping[str, str]) -> list[str]:
+    by_need = defaultdict(list)
+    for name, need in aside.items():
+        by_need[need].append(name)
+    lines = [f"    {need}: {', '.join(names)}" for need, names in by_need.items()]
+    return ["", "Set aside, as this deployment is without", *lines] if aside else []

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from kvpatch.check.probes.registry import Probe
-from kvpatch.check.verdict import _curing, cure_options
+from kvpatch.check.verdict import cure_options, curing
 from kvpatch.errors import KvpatchError
 from kvpatch.installer import fitting
 from kvpatch.installer.checkout import Checkout
@@ -42,7 +42,7 @@ def _lines(
     misfits = {*plan.names(State.CONFLICTING)}
     cured = []
     for probe in cure_options(pin, faults)[0]:
-        names = {patch.name for patch in _curing(series, probe)}
+        names = {patch.name for patch in curing(series, probe)}
         if not (plan.certain and names & misfits) and not names.issubset(plan.found):
             cured.append(probe)
     options = cure_options(pin, cured)[1]

@@ -1,60 +1,53 @@
-"""Which faults a deployment can reach, from what its model and flags turn on."""
+"""Which of the probes' needs a deployment meets. What is in doubt counts as met."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Mapping
 from typing import Any
 
-from kvpatch.advise import description
-from kvpatch.check.probes import PROBES
-from kvpatch.check.probes.needs import (
-    CACHING,
-    CHUNKED,
-    CONNECTOR,
-    DCP,
-    DRAFT_KV,
-    DRAFTER,
-    EVENTS,
-    MAMBA,
-    MLA,
-    OVERLAP,
-    PARTIAL,
-    PRIORITY,
-    THRESHOLD,
-    TWO_FULL,
-    WINDOW,
-)
+from kvpatch.advise.model import DRAFTERS_WITH_NO_MODEL
+from kvpatch.check.probes import needs
 from kvpatch.sim import Layout
 
-NEEDS = {probe.name: probe.needs for probe in PROBES if probe.needs}
-"""A probe that isn't here is never set aside."""
 
-
-def missing(probe: str, lacking: Collection[str]) -> str | None:
-    """Return something that the probe's fault needs and the deployment lacks."""
-    return next((need for need in NEEDS.get(probe, ()) if need in lacking), None)
-
-
-def lacks(
-    layout: Layout, args: Any, uses_mla: bool, has_draft_model: bool
-) -> list[str]:
-    """`args` are `vllm serve`'s. What can't be ruled out counts as there."""
-    kinds = [group.kind for group in layout.groups]
-    unknown = any(kind not in description.KINDS for kind in kinds)
-    sizes = {layout.span(group) for group in layout.groups}
-    has = {
-        CACHING: layout.prefix_caching,
-        PARTIAL: layout.unit or layout.has_mamba or len(sizes) > 1 or unknown,
-        MAMBA: layout.has_mamba or unknown,
-        WINDOW: "swa" in kinds or "dflash" in kinds or unknown,
-        CHUNKED: "chunked" in kinds or unknown,
-        MLA: uses_mla or "mla" in kinds or unknown,
-        TWO_FULL: kinds.count("full") + kinds.count("mla") > 1 or unknown,
-        DRAFTER: layout.spec_tokens or layout.lookahead,
-        DRAFT_KV: layout.lookahead or "dflash" in kinds or has_draft_model,
-        CONNECTOR: args.kv_transfer_config or args.kv_offloading_size,
-        DCP: layout.dcp > 1,
-        PRIORITY: layout.priority,
-        THRESHOLD: layout.chunk_limit,
-        OVERLAP: layout.async_scheduling or args.pipeline_parallel_size > 1,
-        EVENTS: args.kv_events_config,
+def met_by(layout: Layout, config: Any, args: Any) -> set[str]:
+    """`args` are `vllm serve`'s, and `config` was built from them with no connector."""
+    model, drafter = config.model_config, config.speculative_config
+    of_connectors = _of_connectors(args)
+    # A checkpoint may bring its own KV scales, and DeepSeek's layers their own type.
+    may_quantize = model.quantization or model.use_mla
+    # vLLM turns that manager off beside a connector that doesn't support it.
+    may_lose_manager = of_connectors and not args.kv_offloading_size
+    method = drafter.method if drafter else None
+    meets = {
+        needs.MLA: model.use_mla,
+        needs.QUANTIZED: config.cache_config.cache_dtype != "auto" or may_quantize,
+        needs.NO_HYBRID_MANAGER: (
+            config.scheduler_config.disable_hybrid_kv_cache_manager or may_lose_manager
+        ),
+        needs.IMAGES: model.is_multimodal_model,
+        needs.DRAFT_KV: method not in (None, *DRAFTERS_WITH_NO_MODEL),
+        needs.DEEP_MTP: drafter and drafter.use_multi_module_mtp(),
+        needs.DFLASH: method in ("dflash", "dspark"),
+        needs.OVERLAP: args.pipeline_parallel_size > 1,
+        needs.EVENTS: args.kv_events_config,
     }
-    return [need for need, present in has.items() if not present]
+    of_flags = {need for need, is_met in meets.items() if is_met}
+    return needs.with_implied(needs.of_layout(layout) | of_flags | of_connectors)
+
+
+def _of_connectors(args: Any) -> set[str]:
+    if not args.kv_offloading_size:
+        transfer = args.kv_transfer_config
+        return _of_transfer_config(vars(transfer)) if transfer else set()
+    if args.kv_offloading_backend != "native":
+        return {needs.CONNECTOR}
+    is_simple = int(os.environ.get("VLLM_USE_SIMPLE_KV_OFFLOAD", "0"))
+    return {needs.SIMPLE_OFFLOAD if is_simple else needs.OFFLOADING}
+
+
+def _of_transfer_config(fields: Mapping[str, Any]) -> set[str]:
+    if fields.get("kv_connector_module_path"):  # It may build on any of vLLM's.
+        return set(needs.CONNECTORS)
+    extra = fields.get("kv_connector_extra_config") or {}
+    nested = map(_of_transfer_config, extra.get("connectors", ()))
+    return needs.of_connector(fields.get("kv_connector") or "").union(*nested)

@@ -11,7 +11,7 @@ from pathlib import Path
 from kvpatch import interpreter
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Kind, Probe, Result
-from kvpatch.check.runner import _SCHEDULER_VARIABLE
+from kvpatch.check.runner import SCHEDULER_VARIABLE
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import all_pins
 from kvpatch.series import all_names, named, read_series
@@ -63,7 +63,7 @@ def run_probes(
 ) -> list[Finding]:
     # vLLM's own variables, such as a retention interval, would change the answers.
     env = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_")}
-    env[_SCHEDULER_VARIABLE] = scheduler_cls or ""
+    env[SCHEDULER_VARIABLE] = scheduler_cls or ""
     if path := env.get("PYTHONPATH"):  # The probes run in another folder.
         env["PYTHONPATH"] = os.pathsep.join(
             map(os.path.abspath, path.split(os.pathsep))

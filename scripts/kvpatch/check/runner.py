@@ -10,7 +10,7 @@ from typing import Any
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Result, describe
 
-_SCHEDULER_VARIABLE = "KVPATCH_SCHEDULER_CLS"
+SCHEDULER_VARIABLE = "KVPATCH_SCHEDULER_CLS"
 
 
 def _import_vllm(root: Path) -> None:
@@ -41,7 +41,7 @@ def _use_scheduler(name: str) -> None:
 
 def main(root: str, report: str, *names: str) -> None:
     _import_vllm(Path(root))
-    if scheduler_cls := os.environ.get(_SCHEDULER_VARIABLE):
+    if scheduler_cls := os.environ.get(SCHEDULER_VARIABLE):
         _use_scheduler(scheduler_cls)
     with open(report, "w") as out:
         for probe in PROBES:

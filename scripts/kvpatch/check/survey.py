@@ -1,4 +1,4 @@
-"""What a deployment lacks, by the target as it is. This runs in vLLM's interpreter."""
+"""What a deployment has, by the target as it is. This runs in vLLM's interpreter."""
 
 from typing import Any
 
@@ -18,12 +18,8 @@ def _survey(job: Job) -> dict[str, Any]:
     assert job.model.name is not None
     args = model.parse_flags(job.model.name, job.model.flags, strict=True)
     deployment = Deployment(job.model, args)
-    config, layout = deployment.config, deployment.layout
-    drafter = config.speculative_config
-    has_draft_model = drafter and drafter.method not in model.DRAFTERS_WITH_NO_MODEL
-    lacking = reach.lacks(layout, args, config.model_config.use_mla, has_draft_model)
     return {
-        "layout": description.groups_text(layout.groups),
-        "lacks": lacking,
+        "layout": description.groups_text(deployment.layout.groups),
+        "met": sorted(reach.met_by(deployment.layout, deployment.config, args)),
         "scheduler_cls": args.scheduler_cls,
     }

@@ -21,19 +21,38 @@ def _worst(severities: Iterable[Severity | None]) -> Severity | None:
     return min(filter(None, severities), key=list(Severity).index, default=None)
 
 
+def patches_near(pin: Pin) -> dict[str, list[Patch]]:
+    """Return what each patch name stands for, in the nearest release that has it."""
+    every_series = map(read_series, reversed(pins_near(pin)))
+    return {name: named(s, [name]) for s in every_series for name in all_names(s)}
+
+
 def severities_near(pin: Pin) -> dict[str, Severity | None]:
-    """Return each patch name's severity, in the nearest release that has it."""
-    severities = {}
-    for series in map(read_series, reversed(pins_near(pin))):
-        for name in all_names(series):
-            severities[name] = _worst(p.severity for p in named(series, [name]))
-    return severities
+    patches = patches_near(pin)
+    return {name: _worst(p.severity for p in its) for name, its in patches.items()}
+
+
+def current_names(probe: Probe, patches: Mapping[str, Sequence[Patch]]) -> list[str]:
+    """Return the probe's patches, with a name that is gone replaced by its heirs'."""
+    names = []
+    for name in probe.patches:
+        names += [patch.name for patch in patches.get(name, ())] or [name]
+    return list(dict.fromkeys(names))
 
 
 def severity_of(
     probe: Probe, severities: Mapping[str, Severity | None]
 ) -> Severity | None:
     return probe.severity or _worst(map(severities.get, probe.patches))
+
+
+def count_unknown(findings: Iterable[Finding]) -> int:
+    return sum(finding.result is Result.UNKNOWN for finding in findings)
+
+
+def is_blind(findings: Sequence[Finding]) -> bool:
+    """Whether most of the probes could not run."""
+    return 2 * count_unknown(findings) > len(findings)
 
 
 def faults_in(findings: Iterable[Finding]) -> list[Probe]:
@@ -59,7 +78,7 @@ def harm_lines(
     return lines
 
 
-def _curing(series: Sequence[Patch], probe: Probe) -> list[Patch]:
+def curing(series: Sequence[Patch], probe: Probe) -> list[Patch]:
     """Of the patches that replace a name, the fixes are the cure if there are any."""
     heirs = [named(series, [name]) for name in probe.patches]
     return [p for its in heirs for p in [h for h in its if h.kind == "fix"] or its]
@@ -69,7 +88,7 @@ def cure_options(pin: Pin, faults: Sequence[Probe]) -> tuple[list[Probe], list[s
     """Return the faults that the pin's series cures, and the options for `apply`."""
     series = read_series(pin)
     cured = [probe for probe in faults if all_names(series) >= set(probe.patches)]
-    patches = [patch for probe in cured for patch in _curing(series, probe)]
+    patches = [patch for probe in cured for patch in curing(series, probe)]
     features = ",".join(p.name for p in series if p in patches and p.kind == "feature")
     return cured, ["--fixes", *(["--only", features] if features else [])]
 

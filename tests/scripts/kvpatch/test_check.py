@@ -94,6 +94,35 @@ def test_exit_codes(kvpatch, site, monkeypatch, fault, feature, exit_code):
     assert ("patch: same-step-page-copy" in run.out) == (fault is Result.PRESENT)
 
 
+@pytest.mark.parametrize(
+    "answer, code", [(Result.ABSENT, Exit.UNKNOWN), (Result.PRESENT, Exit.DIFFERS)]
+)
+def test_a_tree_on_which_most_probes_fail_is_not_judged(
+    kvpatch, site, monkeypatch, answer, code
+):
+    def check(*results):
+        probe = Probe("garbage", Kind.FAULT, "", ("fix-core",), None)
+        found = [Finding(probe, result, "it moved") for result in results]
+        monkeypatch.setattr(commands, "run_probes", lambda *args: found)
+        return kvpatch("check", site, "--json")
+
+    run = check(answer, Result.UNKNOWN, Result.UNKNOWN)
+    assert (run.code, run.json["judged"]) == (code, False)
+    assert run.json["verdict"][:2] == [
+        "Cannot judge this vLLM: most probes could not run.",
+        "2 of 3 probes could not run: it moved",
+    ]
+    assert check(answer, Result.UNKNOWN).json["judged"]
+
+
+def test_a_patch_is_named_as_its_series_names_it(kvpatch, site, monkeypatch):
+    probe = Probe("stall", Kind.FAULT, "", ("old-pool",), None)
+    found = [Finding(probe, Result.PRESENT, "")]
+    monkeypatch.setattr(commands, "run_probes", lambda *args: found)
+    assert kvpatch("check", site, "--json").json["probes"][0]["patches"] == ["fix-pool"]
+    assert "old-pool" not in kvpatch("check", site).out
+
+
 def test_only_the_expected_error_counts_as_the_fault():
     with crash(AssertionError, refusal=ValueError) as crashed:
         raise AssertionError
@@ -202,7 +231,7 @@ def test_the_scheduler_class_may_be_among_the_flags(kvpatch, site, env, monkeypa
     command = ["check", site / "model", "--vllm", site, "--python", env[1], "--json"]
     run = kvpatch(*command, "--", "-tp", "2", "--scheduler-cls=gone.Mine")
     assert (run.code, run.json["scheduler_cls"]) == (Exit.UNKNOWN, "gone.Mine")
-    assert "No module named 'gone'" in run.json["verdict"][0]
+    assert "No module named 'gone'" in run.json["verdict"][1]
 
 
 def test_a_patch_has_the_probes_of_the_names_that_it_replaces(patches):

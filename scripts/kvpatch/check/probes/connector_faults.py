@@ -4,12 +4,20 @@ import inspect
 from unittest import mock
 
 from kvpatch.check.probes.needs import (
+    CACHING,
     CONNECTOR,
     DCP,
-    DRAFT_KV,
+    DEEP_MTP,
+    DFLASH,
     DRAFTER,
+    HYBRID,
     MAMBA,
+    MOONCAKE_STORE,
+    OFFLOADING,
+    PARTIAL,
     PRIORITY,
+    SIMPLE_OFFLOAD,
+    TWO_FULL,
     WINDOW,
 )
 from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
@@ -28,7 +36,12 @@ from kvpatch.sim.capabilities import has_field, vllm
 from kvpatch.sim.connectors import cpu_offload, mooncake, simple_offload
 
 
-@probe(Kind.FAULT, "truncate-full-groups", needs=(CONNECTOR, DCP))
+@probe(
+    Kind.FAULT,
+    "truncate-full-groups",
+    needs=(CONNECTOR, DCP),
+    incidental=(MAMBA, PARTIAL),
+)
 def per_group_dcp() -> Seen:
     """The per-group lookup that connectors use ignores DCP."""
     engine = Subject(full(16), mamba(32), dcp=2)
@@ -42,7 +55,12 @@ def per_group_dcp() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "connector-lagging-full", needs=(CONNECTOR,))
+@probe(
+    Kind.FAULT,
+    "connector-lagging-full",
+    needs=(CACHING, CONNECTOR, TWO_FULL),
+    incidental=(MAMBA, PARTIAL),
+)
 def connector_lagging_full() -> Seen:
     """The connector lookup trusts the first full-attention group alone."""
     engine = Subject(full(16), full(32), mamba(32))
@@ -57,7 +75,8 @@ def connector_lagging_full() -> Seen:
 @probe(
     Kind.FAULT,
     "connector-partial-hits",
-    needs=(CONNECTOR, WINDOW),
+    needs=(CACHING, CONNECTOR, WINDOW, PARTIAL),
+    incidental=(MAMBA,),
     severity=Severity.CRASH,
 )
 def connector_lagging_window() -> Seen:
@@ -92,7 +111,12 @@ def sync_load_overdraws_pool() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "dflash-unloaded-pages", needs=(CONNECTOR, DRAFT_KV))
+@probe(
+    Kind.FAULT,
+    "dflash-unloaded-pages",
+    needs=(CACHING, CONNECTOR, DFLASH),
+    incidental=(WINDOW,),
+)
 def dflash_unloaded_pages() -> Seen:
     """DFlash pages that a load never wrote are cached: wrong draft KV."""
     if not traits.dflash:
@@ -112,7 +136,7 @@ def dflash_unloaded_pages() -> Seen:
     return cached[0] < loaded, f"loaded from token {loaded}, cached from {cached[0]}"
 
 
-@probe(Kind.FAULT, "mooncake-hit-gate", needs=(CONNECTOR, WINDOW))
+@probe(Kind.FAULT, "mooncake-hit-gate", needs=(MOONCAKE_STORE, MAMBA, WINDOW, PARTIAL))
 def mooncake_fine_window() -> Seen:
     """With Mamba, a sliding window and a finer unit, Mooncake's lookup asserts or
     disagrees with core's."""
@@ -142,7 +166,12 @@ def mooncake_fine_window() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "offload-stale-blocks", needs=(CONNECTOR,))
+@probe(
+    Kind.FAULT,
+    "offload-stale-blocks",
+    needs=(SIMPLE_OFFLOAD, HYBRID),
+    incidental=(WINDOW,),
+)
 def offload_stores_reallocated() -> Seen:
     """Simple CPU offload stores a block that has left a sliding window and now
     belongs to another request."""
@@ -179,7 +208,12 @@ def _reserves_too_little(engine: Subject, loaded: int, rest: int, drafts: int) -
     )
 
 
-@probe(Kind.FAULT, "async-load-reservation", needs=(CONNECTOR,))
+@probe(
+    Kind.FAULT,
+    "async-load-reservation",
+    needs=(CONNECTOR, HYBRID),
+    incidental=(WINDOW,),
+)
 def load_reserves_no_window() -> Seen:
     """A long asynchronous load reserves no sliding-window blocks to resume with, so
     two of them can stall the engine."""
@@ -196,7 +230,7 @@ def load_reserves_no_drafts() -> Seen:
     return _reserves_too_little(engine, loaded=31, rest=1, drafts=1)
 
 
-@probe(Kind.FAULT, "flush-before-copy")
+@probe(Kind.FAULT, "flush-before-copy", needs=(CONNECTOR,))
 def copy_precedes_flush() -> Seen:
     """The V2 runner copies over a block before a connector has finished storing it:
     wrong KV."""
@@ -216,7 +250,12 @@ def copy_precedes_flush() -> Seen:
     return not flushed, f"stores are {'' if flushed else 'not '}flushed before the copy"
 
 
-@probe(Kind.FAULT, "mooncake-stale-blocks")
+@probe(
+    Kind.FAULT,
+    "mooncake-stale-blocks",
+    needs=(MOONCAKE_STORE, HYBRID),
+    incidental=(WINDOW,),
+)
 def mooncake_saves_reused_block() -> Seen:
     """Mooncake saves from a block that has left a sliding window and now holds other
     tokens: wrong KV."""
@@ -248,7 +287,12 @@ def mooncake_saves_reused_block() -> Seen:
     return twice > 0, f"a save lists {twice} blocks at two positions"
 
 
-@probe(Kind.FAULT, "parked-load-priority", needs=(CONNECTOR, PRIORITY))
+@probe(
+    Kind.FAULT,
+    "parked-load-priority",
+    needs=(CONNECTOR, PRIORITY),
+    incidental=(SIMPLE_OFFLOAD,),
+)
 def priority_blocks_parked_load() -> Seen:
     """With priority scheduling, a request that outranks a finished load and has no
     room beside it stalls the engine."""
@@ -268,7 +312,7 @@ def priority_blocks_parked_load() -> Seen:
     return not ran, f"ten steps ran {ran} tokens"
 
 
-@probe(Kind.FAULT, "offload-sync-mamba-state", needs=(CONNECTOR, MAMBA))
+@probe(Kind.FAULT, "offload-sync-mamba-state", needs=(OFFLOADING, MAMBA))
 def sync_load_misses_state() -> Seen:
     """With sync_load_budget_bytes, a step reads a copy of a Mamba state that was
     made before its load: wrong output."""
@@ -314,7 +358,7 @@ def handoff_of_reused_block() -> Seen:
     return stale, f"a reallocated block is {'' if stale else 'not '}handed off"
 
 
-@probe(Kind.FAULT, "offload-unwritten-tokens", needs=(CONNECTOR,))
+@probe(Kind.FAULT, "offload-unwritten-tokens", needs=(OFFLOADING,))
 def offload_stores_unwritten() -> Seen:
     """CPU offload stores a finished request's last block although its last slots
     were never written: wrong KV."""
@@ -332,7 +376,12 @@ def offload_stores_unwritten() -> Seen:
     return stored > 3, f"3 blocks were written whole, and {stored} are stored"
 
 
-@probe(Kind.FAULT, "offload-mtp-lookahead", needs=(CONNECTOR, DRAFT_KV))
+@probe(
+    Kind.FAULT,
+    "offload-mtp-lookahead",
+    needs=(OFFLOADING, DEEP_MTP),
+    incidental=(TWO_FULL,),
+)
 def offload_stores_early_draft() -> Seen:
     """CPU offload stores a multi-module MTP drafter's block before the tokens that
     it depends on are known: wrong draft KV."""

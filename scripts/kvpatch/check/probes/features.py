@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from kvpatch.check.probes.needs import CACHING, HYBRID, MAMBA, WINDOW
 from kvpatch.check.probes.registry import Kind, Seen, probe, require
 from kvpatch.check.probes.subject import (
     DENSE,
@@ -30,19 +31,19 @@ def _resend_hits_within_a_unit(*layers: Any) -> Seen:
     return hit == 6000, f"6001 tokens resent with unit 16 hit {hit}"
 
 
-@probe(Kind.FEATURE, "swa-fine-hits")
+@probe(Kind.FEATURE, "swa-fine-hits", needs=(CACHING, MAMBA, WINDOW))
 def fine_hits_with_window() -> Seen:
     """A Mamba hybrid with a sliding-window group hits within --prefix-match-unit."""
     return _resend_hits_within_a_unit(full(816), mamba(816), sliding(816, 2048))
 
 
-@probe(Kind.FEATURE, "attention-only-match-unit")
+@probe(Kind.FEATURE, "attention-only-match-unit", needs=(CACHING, WINDOW))
 def fine_hits_without_mamba() -> Seen:
     """Full plus sliding-window attention hits within --prefix-match-unit."""
     return _resend_hits_within_a_unit(full(128), sliding(128, 512))
 
 
-@probe(Kind.FEATURE, "align-block-size-to-retention")
+@probe(Kind.FEATURE, "align-block-size-to-retention", needs=(CACHING, MAMBA))
 def align_to_retention() -> Seen:
     """The option --align-block-size-to-retention exists.
 
@@ -66,7 +67,7 @@ def _follow_up_hits(
     return hit >= least, f"{len(shared)} shared tokens hit {hit}"
 
 
-@probe(Kind.FEATURE, "reuse-reply")
+@probe(Kind.FEATURE, "reuse-reply", needs=(CACHING, HYBRID))
 def reply_reused() -> Seen:
     """Under sparse retention, a chat's next turn reuses the reply."""
     engine = Subject(full(128), sliding(128, 512), retention=0)
@@ -74,21 +75,21 @@ def reply_reused() -> Seen:
     return _follow_up_hits(engine, 1000, turn, least=1152, reply=200)
 
 
-@probe(Kind.FEATURE, "keep-prompt-slack")
+@probe(Kind.FEATURE, "keep-prompt-slack", needs=(CACHING, HYBRID))
 def late_divergence_hits() -> Seen:
     """Under sparse retention, changing a prompt's last tokens keeps its prefix."""
     engine = Subject(full(32), sliding(16, 1024), retention=0)
     return _follow_up_hits(engine, 4100, range(4094), least=4064)
 
 
-@probe(Kind.FEATURE, "keep-spare-blocks")
+@probe(Kind.FEATURE, "keep-spare-blocks", needs=(CACHING, HYBRID))
 def second_request_hits() -> Seen:
     """Under sparse retention, a shared system prompt hits from the second request."""
     engine = Subject(full(128), sliding(128, 512), retention=0)
     return _follow_up_hits(engine, 4000, range(2048), least=2048)
 
 
-@probe(Kind.FEATURE, "branch-inside-page")
+@probe(Kind.FEATURE, "branch-inside-page", needs=(CACHING, HYBRID))
 def branch_inside_page() -> Seen:
     """A request that branches inside a cached page hits within a unit of the branch."""
     layers = full(128), sliding(128, 512)

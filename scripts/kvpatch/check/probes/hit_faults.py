@@ -5,9 +5,11 @@ from typing import Any
 from kvpatch.check.probes.needs import (
     CACHING,
     CHUNKED,
+    DEEP_MTP,
     DRAFT_KV,
     EVENTS,
     MAMBA,
+    NO_CACHING,
     OVERLAP,
     PARTIAL,
     TWO_FULL,
@@ -27,7 +29,7 @@ from kvpatch.series import Severity
 from kvpatch.sim import Group, Stalled, traits
 
 
-@probe(Kind.FAULT, "same-step-page-copy", needs=(CACHING, PARTIAL))
+@probe(Kind.FAULT, "same-step-page-copy", needs=(CACHING, PARTIAL), incidental=(MAMBA,))
 def same_step_copy() -> Seen:
     """A request copies a page that the same step has yet to write: wrong KV."""
     engine = Subject(full(816), mamba(816), unit=16, retention=0)
@@ -64,7 +66,9 @@ def copy_assumes_block_major() -> Seen:
     return not right, f"the copy is {'right' if right else 'wrong'}"
 
 
-@probe(Kind.FAULT, "mamba-split-grid", needs=(CACHING, MAMBA))
+@probe(
+    Kind.FAULT, "mamba-split-grid", needs=(CACHING, MAMBA), incidental=(WINDOW, PARTIAL)
+)
 def mamba_wrong_state() -> Seen:
     """Beside a group of smaller pages, Mamba caches a state under the wrong
     position: wrong KV."""
@@ -77,7 +81,10 @@ def mamba_wrong_state() -> Seen:
 
 
 @probe(
-    Kind.FAULT, "mamba-split-grid", needs=(CACHING, MAMBA), severity=Severity.LOST_HITS
+    Kind.FAULT,
+    "mamba-split-grid",
+    needs=(CACHING, MAMBA, PARTIAL),
+    severity=Severity.LOST_HITS,
 )
 def mamba_lost_hit() -> Seen:
     """With pages of two sizes, Mamba keeps no state where every group can hit."""
@@ -88,7 +95,12 @@ def mamba_lost_hit() -> Seen:
     return hit < 64 or not sound, f"64 shared tokens hit {hit * sound} valid ones"
 
 
-@probe(Kind.FAULT, "mamba-stale-state", needs=(CACHING, MAMBA, OVERLAP))
+@probe(
+    Kind.FAULT,
+    "mamba-stale-state",
+    needs=(CACHING, MAMBA, OVERLAP),
+    incidental=(PARTIAL,),
+)
 def mamba_stale_key_async() -> Seen:
     """With async scheduling, a Mamba state that decode has advanced is cached as
     the prompt's: wrong KV."""
@@ -106,7 +118,12 @@ def mamba_stale_key_async() -> Seen:
     return bool(stale), f"decode steps whose state was cached: {stale or 'none'}"
 
 
-@probe(Kind.FAULT, "mamba-stale-state", needs=(CACHING, MAMBA, DRAFT_KV))
+@probe(
+    Kind.FAULT,
+    "mamba-stale-state",
+    needs=(CACHING, MAMBA, DEEP_MTP),
+    incidental=(PARTIAL,),
+)
 def mamba_stale_key_mtp() -> Seen:
     """With multi-module MTP, a chunk that ends just past a checkpoint has its Mamba
     state cached as the checkpoint's: wrong KV."""
@@ -125,7 +142,12 @@ def mamba_stale_key_mtp() -> Seen:
     return bool(wrong), min(wrong, default="each state is cached at its own position")
 
 
-@probe(Kind.FAULT, "eagle-drop-recheck", needs=(CACHING, WINDOW, DRAFT_KV))
+@probe(
+    Kind.FAULT,
+    "eagle-drop-recheck",
+    needs=(CACHING, WINDOW, DRAFT_KV),
+    incidental=(MAMBA,),
+)
 def eagle_window_unverified() -> Seen:
     """When Mamba lowers a hit, a drafter's window resumes without the EAGLE drop:
     wrong draft KV."""
@@ -141,7 +163,7 @@ def eagle_window_unverified() -> Seen:
     return hit > 0, f"without the page that proves it, the hit is {hit}"
 
 
-@probe(Kind.FAULT, "window-hit-reach", needs=(CACHING, WINDOW, DRAFT_KV))
+@probe(Kind.FAULT, "window-hit-reach", needs=(CACHING, WINDOW, DEEP_MTP))
 def window_hit_too_short() -> Seen:
     """With multi-module MTP, a hit lacks a page that the manager retains below the
     window for a repeated prefill."""
@@ -168,20 +190,29 @@ def _resend_finds_a_state(length: int, least: int, **options: Any) -> Seen:
     return hit < least, f"{length} tokens resent with unit 4 hit {hit}"
 
 
-@probe(Kind.FAULT, "partial-hit-checkpoints", needs=(CACHING, MAMBA))
+@probe(
+    Kind.FAULT, "partial-hit-checkpoints", needs=(CACHING, MAMBA), incidental=(PARTIAL,)
+)
 def resend_misses_state() -> Seen:
     """A resent prompt whose length is a multiple of the unit finds no Mamba state
     near its end."""
     return _resend_finds_a_state(88, least=84)
 
 
-@probe(Kind.FAULT, "partial-hit-checkpoints", needs=(CACHING, MAMBA, DRAFT_KV))
+@probe(
+    Kind.FAULT,
+    "partial-hit-checkpoints",
+    needs=(CACHING, MAMBA, DRAFT_KV),
+    incidental=(PARTIAL,),
+)
 def eagle_resend_misses_state() -> Seen:
     """With EAGLE, no resent prompt finds a Mamba state near its end."""
     return _resend_finds_a_state(90, least=84, lookahead=1, eagle_drop=True)
 
 
-@probe(Kind.FAULT, "truncate-full-groups", needs=(CACHING, TWO_FULL))
+@probe(
+    Kind.FAULT, "truncate-full-groups", needs=(CACHING, TWO_FULL), incidental=(MAMBA,)
+)
 def untruncated_full_group() -> Seen:
     """A second full-attention group keeps blocks past the hit, and the request
     writes into them: wrong KV."""
@@ -193,7 +224,12 @@ def untruncated_full_group() -> Seen:
     return max(held) > hit, f"a hit of {hit} tokens came with blocks for {held}"
 
 
-@probe(Kind.FAULT, "multi-group-hits", needs=(CACHING, TWO_FULL))
+@probe(
+    Kind.FAULT,
+    "multi-group-hits",
+    needs=(CACHING, TWO_FULL, PARTIAL),
+    incidental=(MAMBA,),
+)
 def order_dependent_hit() -> Seen:
     """With two full-attention groups, the hit depends on their order."""
     hits = []
@@ -205,7 +241,12 @@ def order_dependent_hit() -> Seen:
     return hits[0] != hits[1], f"the two orders hit {hits[0]} and {hits[1]} tokens"
 
 
-@probe(Kind.FAULT, "partial-hit-events", needs=(CACHING, PARTIAL, EVENTS))
+@probe(
+    Kind.FAULT,
+    "partial-hit-events",
+    needs=(CACHING, PARTIAL, EVENTS),
+    incidental=(MAMBA,),
+)
 def partial_hit_events() -> Seen:
     """A full KV-event report of a partial hit crashes, or names blocks that are
     not cached."""
@@ -226,7 +267,7 @@ def partial_hit_events() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "partial-hit-stall", needs=(CACHING, PARTIAL))
+@probe(Kind.FAULT, "partial-hit-stall", needs=(CACHING, PARTIAL), incidental=(MAMBA,))
 def partial_hit_stall() -> Seen:
     """A request that fits the pool cold waits forever once its prefix is cached."""
     engine = Subject(full(16), mamba(16), unit=4, num_blocks=6)
@@ -236,7 +277,9 @@ def partial_hit_stall() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "prompt-end-lookahead", needs=(DRAFT_KV,))
+@probe(
+    Kind.FAULT, "prompt-end-lookahead", needs=(MAMBA, DEEP_MTP), incidental=(PARTIAL,)
+)
 def lookahead_stall() -> Seen:
     """With multi-module MTP, a prompt that ends just past a page never finishes."""
     engine = Subject(full(32), mamba(32), unit=4, lookahead=3)
@@ -258,7 +301,12 @@ def chunked_local_assert() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "retention-check-needs-caching")
+@probe(
+    Kind.FAULT,
+    "retention-check-needs-caching",
+    needs=(NO_CACHING,),
+    incidental=(WINDOW,),
+)
 def retention_without_caching() -> Seen:
     """The retention interval can stop start-up even with prefix caching off."""
     Subject(full(816), sliding(816, 2048), prefix_caching=False)

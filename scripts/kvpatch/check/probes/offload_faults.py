@@ -3,7 +3,16 @@
 from typing import Any
 from unittest import mock
 
-from kvpatch.check.probes.needs import CACHING, CONNECTOR, DRAFT_KV, EVENTS, MAMBA
+from kvpatch.check.probes.needs import (
+    CACHING,
+    DFLASH,
+    EVENTS,
+    HYBRID,
+    MAMBA,
+    OFFLOADING,
+    PARTIAL,
+    WINDOW,
+)
 from kvpatch.check.probes.registry import Kind, Seen, probe, require
 from kvpatch.check.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
 from kvpatch.sim import Group, traits
@@ -15,7 +24,12 @@ def _forget_device_cache(engine: Subject) -> None:
     require(engine.scheduler.reset_prefix_cache(), "the device's cache stays")
 
 
-@probe(Kind.FAULT, "offload-mamba-boundary", needs=(CONNECTOR, MAMBA))
+@probe(
+    Kind.FAULT,
+    "offload-mamba-boundary",
+    needs=(OFFLOADING, MAMBA),
+    incidental=(WINDOW, PARTIAL),
+)
 def offload_state_ahead() -> Seen:
     """A hit from the CPU resumes from a Mamba state ahead of it: wrong output."""
     groups = full(4), mamba(16), sliding(4, 8)
@@ -41,7 +55,9 @@ def offload_state_ahead() -> Seen:
     return hit % 16 != 0, f"a hit of {hit} tokens, with a state at every 16th"
 
 
-@probe(Kind.FAULT, "offload-chunk-holes", needs=(CONNECTOR,))
+@probe(
+    Kind.FAULT, "offload-chunk-holes", needs=(OFFLOADING, HYBRID), incidental=(WINDOW,)
+)
 def offload_chunk_hole() -> Seen:
     """A chunk of several blocks is offloaded without a block that a later hit reads:
     wrong output."""
@@ -55,7 +71,12 @@ def offload_chunk_hole() -> Seen:
     return hit > 0, f"a hit of {hit} tokens from a CPU that never got the first 4"
 
 
-@probe(Kind.FAULT, "offload-needed-chunks", needs=(CONNECTOR, DRAFT_KV))
+@probe(
+    Kind.FAULT,
+    "offload-needed-chunks",
+    needs=(OFFLOADING, DFLASH),
+    incidental=(MAMBA, WINDOW, PARTIAL),
+)
 def offload_misses_dflash() -> Seen:
     """Beside a DFlash drafter, a prompt that was offloaded never comes back."""
     if not traits.dflash:
@@ -68,7 +89,12 @@ def offload_misses_dflash() -> Seen:
     return hit < 96, f"{hit} of 96 offloaded tokens come back"
 
 
-@probe(Kind.FAULT, "sparse-block-events", needs=(CACHING, EVENTS))
+@probe(
+    Kind.FAULT,
+    "sparse-block-events",
+    needs=(CACHING, EVENTS, HYBRID),
+    incidental=(WINDOW,),
+)
 def event_tokens_unmatched() -> Seen:
     """A KV event lists the tokens of blocks that it has no hash for."""
     engine = Subject(full(16), sliding(16, 32), retention=0, kv_events=True)

@@ -7,7 +7,15 @@ import inspect
 from typing import Any
 from unittest import mock
 
-from kvpatch.check.probes.needs import CHUNKED, DCP, DRAFTER, MLA
+from kvpatch.check.probes.needs import (
+    CHUNKED,
+    DCP,
+    DRAFT_KV,
+    MLA,
+    NO_HYBRID_MANAGER,
+    QUANTIZED,
+    WINDOW,
+)
 from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.check.probes.specs import attention, fp8, full, plan, sliding
 from kvpatch.sim import Layout, Simulator
@@ -47,7 +55,7 @@ def _lost_layers(layers: dict[str, Any]) -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "spec-merge-fields", needs=(MLA,))
+@probe(Kind.FAULT, "spec-merge-fields", needs=(MLA, WINDOW, QUANTIZED))
 def merge_drops_quant_mode() -> Seen:
     """Merging sliding-window MLA layers drops kv_quant_mode."""
     fields: dict[str, Any] = _DEEPSEEK | fp8() | {"cache_dtype_str": "fp8_ds_mla"}
@@ -60,7 +68,7 @@ def merge_drops_mla_fields() -> Seen:
     return _changed_fields(full(64, mla=True, head_size=512, alignment=576))
 
 
-@probe(Kind.FAULT, "scheduler-spec-fields")
+@probe(Kind.FAULT, "scheduler-spec-fields", needs=(QUANTIZED,))
 def scheduler_skips_zeroing() -> Seen:
     """The scheduler's config forgets that a group mixes precisions, so new blocks
     are not zeroed."""
@@ -73,7 +81,12 @@ def scheduler_skips_zeroing() -> Seen:
     return not zeroes, f"the scheduler has needs_kv_cache_zeroing={zeroes}"
 
 
-@probe(Kind.FAULT, "safe-promotion", needs=(DRAFTER,))
+@probe(
+    Kind.FAULT,
+    "safe-promotion",
+    needs=(WINDOW, DRAFT_KV),
+    incidental=(NO_HYBRID_MANAGER,),
+)
 def promote_two_windows() -> Seen:
     """Without the hybrid manager, a drafter with another window stops start-up."""
     _can_plan(hybrid=False)
@@ -87,7 +100,9 @@ def promote_two_windows() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "safe-promotion", needs=(MLA,))
+@probe(
+    Kind.FAULT, "safe-promotion", needs=(MLA, WINDOW), incidental=(NO_HYBRID_MANAGER,)
+)
 def promote_empty_page() -> Seen:
     """Promotion gives a compressed layer a page of zero bytes, or crashes on it."""
     _can_plan(hybrid=False)
@@ -102,7 +117,7 @@ def promote_empty_page() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "safe-page-unification")
+@probe(Kind.FAULT, "safe-page-unification", needs=(QUANTIZED,), incidental=(WINDOW,))
 def stale_page_padding() -> Seen:
     """--kv-cache-dtype fp8 with skipped layers asserts on gpt-oss and Gemma-3."""
     _can_plan()
@@ -118,7 +133,7 @@ def stale_page_padding() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "group-every-layer", needs=(DRAFTER,))
+@probe(Kind.FAULT, "group-every-layer", needs=(DRAFT_KV,), incidental=(WINDOW,))
 def packed_layers_lost() -> Seen:
     """In a packed layout, a sliding drafter leaves layers in no group."""
     layers = {f"target{i}": full(16) if i % 2 else sliding(16, 128) for i in range(24)}
@@ -126,7 +141,7 @@ def packed_layers_lost() -> Seen:
     return _lost_layers(layers | drafter)
 
 
-@probe(Kind.FAULT, "group-every-layer", needs=(MLA, DRAFTER))
+@probe(Kind.FAULT, "group-every-layer", needs=(MLA, DRAFT_KV), incidental=(WINDOW,))
 def deepseek_drafter_lost() -> Seen:
     """Beside DeepSeek-V4's layers, a GQA drafter lands in no group."""
     fields: dict[str, Any] = {"mla": True, **_DEEPSEEK}
@@ -140,7 +155,7 @@ def deepseek_drafter_lost() -> Seen:
     )
 
 
-@probe(Kind.FAULT, "refuse-invalid-plans", needs=(MLA,))
+@probe(Kind.FAULT, "refuse-invalid-plans", needs=(MLA,), incidental=(WINDOW,))
 def invalid_page_accepted() -> Seen:
     """A block too small for one compressed state is planned, or asserts, instead
     of being refused."""

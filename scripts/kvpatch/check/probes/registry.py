@@ -37,6 +37,8 @@ class Probe:
     """What a deployment must have to reach the fault, from `needs`."""
     severity: Severity | None = None
     """The fault's own, where its patch also mends something worse."""
+    incidental: tuple[str, ...] = ()
+    """What the probe's own layout has besides, and the fault may do without."""
 
 
 PROBES: list[Probe] = []
@@ -46,6 +48,7 @@ def probe(
     kind: Kind,
     *patches: str,
     needs: tuple[str, ...] = (),
+    incidental: tuple[str, ...] = (),
     severity: Severity | None = None,
 ) -> Callable[[Callable[[], Seen]], Probe]:
     """Register a function, which gives the probe its name and its summary.
@@ -56,7 +59,9 @@ def probe(
     def register(run: Callable[[], Seen]) -> Probe:
         summary = " ".join((inspect.getdoc(run) or "").partition("\n\n")[0].split())
         name = run.__name__.replace("_", "-")
-        PROBES.append(Probe(name, kind, summary, patches, run, needs, severity))
+        PROBES.append(
+            Probe(name, kind, summary, patches, run, needs, severity, incidental)
+        )
         return PROBES[-1]
 
     return register

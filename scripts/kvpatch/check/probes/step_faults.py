@@ -6,7 +6,10 @@ from unittest import mock
 from kvpatch.check.probes.needs import (
     CACHING,
     CONNECTOR,
+    DRAFT_KV,
     DRAFTER,
+    HYBRID,
+    IMAGES,
     MAMBA,
     OVERLAP,
     PARTIAL,
@@ -20,7 +23,12 @@ from kvpatch.sim.capabilities import has_module, vllm
 from kvpatch.sim.simulator import REPLY_TOKEN
 
 
-@probe(Kind.FAULT, "preempted-step-blocks", needs=(CACHING, PRIORITY))
+@probe(
+    Kind.FAULT,
+    "preempted-step-blocks",
+    needs=(CACHING, PRIORITY),
+    incidental=(THRESHOLD,),
+)
 def preempted_step_cached() -> Seen:
     """With priority scheduling, blocks stay cached for a step that was taken back
     and never wrote them: wrong KV."""
@@ -41,7 +49,9 @@ def preempted_step_cached() -> Seen:
     return hit > written, f"{written} written tokens hit {hit}"
 
 
-@probe(Kind.FAULT, "pass-over-waiting-copy", needs=(CACHING,))
+@probe(
+    Kind.FAULT, "pass-over-waiting-copy", needs=(CACHING, HYBRID), incidental=(MAMBA,)
+)
 def waiting_hit_ends_admission() -> Seen:
     """A request that must wait a step for its hit holds up every request behind it."""
     engine = Subject(full(16), mamba(16))
@@ -52,7 +62,7 @@ def waiting_hit_ends_admission() -> Seen:
     return other not in ran, f"{len(ran)} of the 2 requests that could start did"
 
 
-@probe(Kind.FAULT, "bidirectional-image-split", needs=(THRESHOLD,))
+@probe(Kind.FAULT, "bidirectional-image-split", needs=(IMAGES, THRESHOLD))
 def image_over_threshold() -> Seen:
     """An image that must prefill in one step is split, or waits forever, if it is
     longer than the long-prefill threshold."""
@@ -76,7 +86,12 @@ def image_over_threshold() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "connector-refused-load", needs=(CACHING, PARTIAL, CONNECTOR))
+@probe(
+    Kind.FAULT,
+    "connector-refused-load",
+    needs=(CACHING, PARTIAL, CONNECTOR),
+    incidental=(MAMBA,),
+)
 def refused_load_keeps_cut_hit() -> Seen:
     """A hit that was cut for a load stays cut when the auxiliary output connector
     refuses that load: wrong KV."""
@@ -128,7 +143,9 @@ def mamba_states_pile_up() -> Seen:
     return held > 3, f"{held} states are held after 10 chunks"
 
 
-@probe(Kind.FAULT, "clipped-spec-padding", needs=(MAMBA, DRAFTER))
+@probe(
+    Kind.FAULT, "clipped-spec-padding", needs=(MAMBA, DRAFTER), incidental=(PARTIAL,)
+)
 def clipped_draft_padding() -> Seen:
     """The Mamba split clips a padded decode row, which then has more draft tokens
     than positions."""
@@ -197,7 +214,12 @@ def smallest_pool_lacks_null_block() -> Seen:
     return _longest_prompt_stalls(full(16), length=127, max_model_len=128)
 
 
-@probe(Kind.FAULT, "smallest-pool-fits", needs=(CACHING, MAMBA, OVERLAP))
+@probe(
+    Kind.FAULT,
+    "smallest-pool-fits",
+    needs=(CACHING, MAMBA, OVERLAP),
+    incidental=(DRAFT_KV,),
+)
 def smallest_pool_lacks_async_state() -> Seen:
     """With async scheduling and a drafter, start-up's smallest pool has no room for
     the Mamba state of a step in flight, so a long prompt never finishes."""
@@ -211,7 +233,7 @@ def smallest_pool_lacks_async_state() -> Seen:
     )
 
 
-@probe(Kind.FAULT, "smallest-pool-fits", needs=(CACHING, MAMBA, OVERLAP))
+@probe(Kind.FAULT, "smallest-pool-fits", needs=(CACHING, MAMBA, OVERLAP, PARTIAL))
 def smallest_pool_lacks_partial_state() -> Seen:
     """With a unit and async scheduling, a Mamba hybrid's longest prompt never
     finishes in start-up's smallest pool."""

@@ -15,7 +15,6 @@ from a_side import on_a_side as on_a_side
 from kvpatch.advise import description, trials
 from kvpatch.advise.deployment import Deployment
 from kvpatch.advise.job import Model
-from kvpatch.check import reach
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim.capabilities import traits
 from kvpatch.traffic.calls import Call, Workload
@@ -165,45 +164,3 @@ def test_the_retention_variable_fills_in_a_layout_and_reaches_no_replay(
 ):
     text = f"swa block=16 window=32; {given}"
     assert on_a_side(retention_without_the_flag, text) == (retention, None)
-
-
-def test_check_sets_aside_what_a_deployment_cannot_reach(tree, tmp_path):
-    done = python(
-        *("-m", "kvpatch", "check", full_size_models.write("lfm2-1.2b", tmp_path)),
-        *("--vllm", trees.stock(trees.pin_of(tree)), "--json"),
-        *("--only", "preempted-step-cached,chunked-local-assert"),
-        *("--", "--scheduling-policy", "priority"),
-    )
-    found = json.loads(done.stdout)
-    assert done.returncode == 1
-    assert [probe["name"] for probe in found["probes"]] == ["preempted-step-cached"]
-    assert found["set_aside"] == [
-        {"name": "chunked-local-assert", "needs": "chunked-local attention"}
-    ]
-
-
-def lacking(text, **flags):
-    args = dict.fromkeys(
-        ["kv_transfer_config", "kv_offloading_size", "kv_events_config"]
-    )
-    args = SimpleNamespace(**args | {"pipeline_parallel_size": 1} | flags)
-    return reach.lacks(description.load(text).layout, args, False, False)
-
-
-@pytest.mark.parametrize(
-    ("probe", "text", "flags", "need"),
-    [
-        ("same-step-copy", "full block=16", {}, reach.PARTIAL),
-        ("same-step-copy", "full block=16; mamba block=16", {}, None),
-        ("offload-stores-reallocated", "full block=16", {}, reach.CONNECTOR),
-        (
-            "offload-stores-reallocated",
-            "full block=16",
-            {"kv_offloading_size": 4},
-            None,
-        ),
-        ("a-probe-with-no-entry", "full block=16", {}, None),
-    ],
-)
-def test_a_fault_is_set_aside_only_for_a_need_that_is_lacking(probe, text, flags, need):
-    assert reach.missing(probe, lacking(text, **flags)) == need
