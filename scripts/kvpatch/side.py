@@ -1,0 +1,82 @@
+"""A process that has imported one vLLM, so that several can be compared in a run."""
+
+import copyreg
+import importlib.util
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+
+from kvpatch.errors import KvpatchError
+
+Overlay = Mapping[str, bytes]
+"""Source files that stand in for a tree's, by path from its root."""
+FORK = multiprocessing.get_context("fork")
+# So that a side can raise one.
+copyreg.pickle(KvpatchError, lambda error: (KvpatchError, (error.code, str(error))))
+
+
+class Side(ProcessPoolExecutor):
+    """Runs functions one after another. The first should choose its vLLM.
+
+    It is forked at once, so make every side before any thread starts. Where this
+    process has imported a vLLM of its own, it is a new interpreter instead.
+    """
+
+    def __init__(self) -> None:
+        start = multiprocessing.get_context("spawn") if "vllm" in sys.modules else FORK
+        super().__init__(1, start, _settle)
+        self._pid = self.submit(os.getpid).result()
+
+    def close(self) -> None:
+        """End the process, even in the middle of a function."""
+        for child in multiprocessing.active_children():
+            if child.pid == self._pid:
+                child.kill()
+        self.shutdown(wait=False, cancel_futures=True)
+
+
+def _settle() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent closes its sides.
+    logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
+
+
+def use_vllm(root: str, overlay: Overlay | None = None) -> None:
+    """Make this process import the vLLM in `root`, whichever others are installed."""
+    sys.meta_path.insert(0, _OverlayFinder(root, overlay or {}))
+    sys.path.append(root)  # For its metadata.
+
+
+class _OverlayLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: bytes) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._source, self.path, "exec", dont_inherit=True)
+
+
+class _OverlayFinder:
+    def __init__(self, root: str, overlay: Overlay) -> None:
+        self._root = root
+        self._overlay = overlay
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        stem = name.replace(".", "/")
+        for file in (f"{stem}/__init__.py", f"{stem}.py"):
+            place = os.path.join(self._root, file)
+            if file in self._overlay:
+                loader = _OverlayLoader(name, place, self._overlay[file])
+                return importlib.util.spec_from_file_location(
+                    name, place, loader=loader
+                )
+            if name == "vllm":
+                return importlib.util.spec_from_file_location(name, place)
+        return None
