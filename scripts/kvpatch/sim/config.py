@@ -65,6 +65,7 @@ def make_config(layout: Layout, base: Any = None) -> Any:
             mamba_cache_mode="align",
             kv_cache_layout=vars(base.cache_config).get("kv_cache_layout") or "LBNHC",
             prefix_match_unit=layout.unit,
+            requested_mamba_block_size=layout.mamba_block_size,
             prefix_cache_retention_interval=layout.retention,
             prefix_cache_resume_policy=layout.resume_policy,
             enable_mamba_shared_prefix_checkpoint=layout.shared_prefix_checkpoint,

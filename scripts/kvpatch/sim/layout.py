@@ -69,6 +69,9 @@ class Layout:
     """The `Scheduler` subclass. A diffusion canvas is `spec_tokens` wide."""
     prefill_chunk_alignment: int = 1
     """Mamba's prefill chunks end on multiples of this, as with batch invariance."""
+    mamba_block_size: int | None = None
+    """`--mamba-block-size`. Any value but the unit keeps Mamba's `page` as its block,
+    where the tree would lower that to the unit."""
 
     def span(self, group: Group) -> int:
         """Tokens that one block-table entry of `group` covers."""

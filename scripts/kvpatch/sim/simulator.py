@@ -157,6 +157,10 @@ class Simulator:
             )
         plan = self._plan(groups or groups_of(layout))
         self.cache = plan.cache
+        if traits.unit_blocks and not groups:
+            planned = zip(layout.groups, plan.cache.kv_cache_groups, strict=True)
+            built = tuple(replace(group, page=g.block_size) for group, g in planned)
+            self.layout = replace(layout, groups=built)
         self.scheduler = make_scheduler(plan, layout.encoder_budget)
         self.manager = self.scheduler.kv_cache_manager
         self.pool = self.manager.block_pool
