@@ -9,7 +9,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
-from kvpatch.pins import all_pins
+from kvpatch.pins import all_pins, get_pin
 from kvpatch.series import read_series
 from rig import environment, overlay, trees
 from rig.paths import ROOT
@@ -20,14 +20,20 @@ def chosen_tree():
     if named := os.environ.get(overlay.TREE_VARIABLE):
         return Path(named).resolve()
     for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep):
-        if entry and Path(entry, "vllm").is_dir():
-            return Path(entry, "vllm").resolve().parent
-    return (ROOT / "vllm").resolve().parent
+        if entry and Path(entry, "vllm/__init__.py").exists():
+            return Path(entry).resolve()
+    return get_pin().work_tree
 
 
 TREE = chosen_tree()
 USERS_ENVIRONMENT = dict(os.environ)
 environment.activate(TREE)
+
+
+def pytest_ignore_collect(collection_path):
+    """The tests that the series adds run inside vLLM's tree."""
+    if collection_path.suffix == ".py":
+        return collection_path.read_bytes().startswith(b"# SPDX-") or None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -31,13 +31,13 @@ def sdist_path(pin: Pin) -> Path:
     return fetch_release(pin.version, pin.sha256)
 
 
-def _cached_sdist(version: str) -> Path:
+def cached_sdist(version: str) -> Path:
     return cache_dir() / "sdists" / f"vllm-{version}.tar.gz"
 
 
 def fetch_release(version: str, sha256: str | None = None) -> Path:
     """Return any release's sdist. Without `sha256`, the index's digest is used."""
-    path = _cached_sdist(version)
+    path = cached_sdist(version)
     path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path.parent):
         if path.exists():

@@ -7,7 +7,7 @@ from enum import Enum
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.tables import read_rows
+from kvpatch.tables import content, read_lines
 
 BUNDLED = Path(__file__).resolve().parent / "patches"
 
@@ -48,7 +48,9 @@ def all_pins() -> list[Pin]:
     """Return every pin, the main one first."""
     table = patches_dir() / "pins"
     pins = []
-    for number, row in read_rows(table):
+    for number, line in enumerate(read_lines(table), 1):
+        if not (row := content(line)):
+            continue
         match = re.fullmatch(r"(\d[\w.]*)\s+([0-9a-fA-F]{64})(?:\s+(full|fixes))?", row)
         if not match:
             raise KvpatchError(
@@ -84,7 +86,7 @@ def release_number(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
-def _known_release(version: str | None) -> list[int] | None:
+def known_release(version: str | None) -> list[int] | None:
     """Return its number, unless it has none or is 0.1.devN, a build that saw no tag."""
     number = release_number(version or "")
     return number if number[:2] > [0, 1] else None
@@ -92,14 +94,19 @@ def _known_release(version: str | None) -> list[int] | None:
 
 def nearest_pin(version: str | None) -> Pin:
     """Return the newest pin up to this version, or else the oldest."""
-    pins = sorted(all_pins(), key=lambda pin: release_number(pin.version))
-    if not (number := _known_release(version)):
+    pins = pins_by_age()
+    if not (number := known_release(version)):
         return pins[-1]
     return [pins[0], *(p for p in pins if release_number(p.version) <= number)][-1]
 
 
+def pins_by_age() -> list[Pin]:
+    """Return every pin, the oldest first."""
+    return sorted(all_pins(), key=lambda pin: release_number(pin.version))
+
+
 def pins_near(pin: Pin) -> list[Pin]:
     """Return every pin: this one, then by distance, the newer of two first."""
-    pins = sorted(all_pins(), key=lambda p: release_number(p.version), reverse=True)
+    pins = pins_by_age()[::-1]
     place = [other.version for other in pins].index(pin.version)
     return sorted(pins, key=lambda other: abs(pins.index(other) - place))

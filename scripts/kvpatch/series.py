@@ -1,6 +1,5 @@
 """A pin's patches, in order, with what their messages say about them."""
 
-import codecs
 import email
 import email.policy
 import hashlib
@@ -11,13 +10,14 @@ from enum import Enum
 from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.pins import Pin, all_pins
-from kvpatch.tables import content, read_lines
+from kvpatch.pins import Pin, all_pins, pins_by_age, release_number
+from kvpatch.tables import content, read_lines, read_text
 
 NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 UPSTREAM_STATUS = re.compile(
     r"Pending|Fixed upstream in \d+(\.\d+)+|Not for upstream \(.+\)"
 )
+_START_OF_POLICY = {"spare-block-tier", "resume-points"}
 _VALUE = r".*(?:\n[ \t]+\S.*)*"  # As in git, an indented line continues a trailer.
 _ROW = re.compile(rf"(?:\./|\.\./(v\d[\w.]*)/)?{NAME.pattern}")
 _NAME_TRAILER = re.compile(r"^Patch-Name:[ \t]*(.*?)[ \t]*(?:\n|\Z)", re.MULTILINE)
@@ -50,6 +50,19 @@ class Patch:
         trailer = rf"^(Severity|Upstream-Status|Requires|Replaces):{_VALUE}\n?"
         return re.sub(trailer, "", self.body, flags=re.MULTILINE).strip()
 
+    @property
+    def title(self) -> str:
+        return untagged(self.subject)
+
+    @property
+    def files(self) -> list[str]:
+        return re.findall(r"(?m)^diff --git a/(.+) b/\1$", self.data.decode())
+
+    @property
+    def added_files(self) -> list[str]:
+        added = r"(?m)^diff --git a/(.+) b/\1\nnew file mode "
+        return re.findall(added, self.data.decode())
+
     def message_with(self, trailer: str) -> str:
         """Return the message with one more trailer line, which may be empty."""
         gap = "" if re.search(rf"(?m)^\w+(-\w+)*: {_VALUE}\Z", self.body) else "\n"
@@ -63,6 +76,11 @@ class Patch:
     @property
     def upstream_status(self) -> str | None:
         return next(iter(self._trailers("Upstream-Status")), None)
+
+    @property
+    def fixed_in(self) -> str | None:
+        """The first release that has upstream's own fix."""
+        return (self.upstream_status or "").partition("Fixed upstream in ")[2] or None
 
     @property
     def severity(self) -> Severity | None:
@@ -95,6 +113,11 @@ class Patch:
         return [" ".join(value.split()) for value in values]
 
 
+def untagged(subject: str) -> str:
+    """Drop tags such as [Bugfix], as `git am` does without -k."""
+    return re.sub(r"^(\[[^]]*\]\s*)+", "", subject)
+
+
 def name_of(entry: str) -> str:
     """Return the patch name for a line of `series`, or for what a user typed."""
     return entry.rpartition("/")[2].removesuffix(".patch")
@@ -108,9 +131,6 @@ def split_name(message: str) -> tuple[str | None, str]:
 
 def parse_patch(path: Path, data: bytes) -> Patch:
     """Read the message of a `git format-patch` file. The diff is left to git."""
-    data = data.removeprefix(codecs.BOM_UTF8)
-    if data.partition(b"\n")[0].endswith(b"\r"):
-        data = data.replace(b"\r\n", b"\n")
     head = re.split(rb"^(?:---\s|diff -|Index: )", data, maxsplit=1, flags=re.M)[0]
     headers, _, body = head.decode(errors="replace").partition("\n\n")
     subject = email.message_from_string(headers, policy=email.policy.default)["Subject"]
@@ -131,7 +151,7 @@ def parse_patch(path: Path, data: bytes) -> Patch:
 
 
 def read_patch(path: Path) -> Patch | None:
-    return parse_patch(path, path.read_bytes()) if path.is_file() else None
+    return parse_patch(path, read_text(path).encode()) if path.is_file() else None
 
 
 @dataclass(frozen=True)
@@ -205,6 +225,22 @@ def all_names(series: Iterable[Patch]) -> set[str]:
     return {name for patch in series for name in patch.names}
 
 
+def fixed_upstream(pin: Pin) -> dict[str, str]:
+    """Return the names that a series lacks since vLLM has the fix, and since when."""
+    releases = {
+        name: patch.fixed_in
+        for other in pins_by_age()
+        for patch in read_series(other)
+        for name in patch.names
+    }
+    own, number = all_names(read_series(pin)), release_number(pin.version)
+    return {
+        name: release
+        for name, release in releases.items()
+        if release and release_number(release) <= number and name not in own
+    }
+
+
 def named(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
     """Return the patches of these names, in series order.
 
@@ -223,9 +259,17 @@ def named(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
     return [p for p in series if p.name in wanted or gone.intersection(p.replaces)]
 
 
-def with_requirements(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
-    """Return the named patches and all that they require, in series order."""
-    return closure(series, named(series, names))
+def layers(series: Sequence[Patch]) -> dict[str, list[Patch]]:
+    """Split a series into the layers that it has, in order."""
+    found: dict[str, list[Patch]] = {}
+    layer = "Fixes"
+    for patch in series:
+        if patch.names & _START_OF_POLICY:
+            layer = "The resume policy"
+        elif layer == "Fixes" and patch.kind == "feature":
+            layer = "Fine hits"
+        found.setdefault(layer, []).append(patch)
+    return found
 
 
 def closure(series: Sequence[Patch], patches: Iterable[Patch]) -> list[Patch]:

@@ -58,26 +58,31 @@ class Target:
                     return match[1]
         return None
 
-    def _own_pin(self) -> Pin | None:
+    def own_pin(self) -> Pin | None:
         """Return the pin for this version, ignoring a local part such as +cu130."""
         version = _public(self.version() or "")
         return next((p for p in all_pins() if version == _public(p.version)), None)
 
+    def is_at_least(self, release: str | None) -> bool:
+        """A build before a release, such as 0.36.0.dev5, may lack what that has."""
+        ours, theirs = _public(self.version() or ""), _public(release or "")
+        return bool(ours and theirs and ours >= theirs)
+
     def pin(self) -> Pin:
-        if pin := self._own_pin():
+        if pin := self.own_pin():
             return pin
         known = " or ".join(pin.version for pin in all_pins())
         raise KvpatchError(
             Exit.UNSUPPORTED,
-            f"{self._why_no_pin()}: install {known}, or give --pin the series that "
-            f"`{self._command('status', '--pin', 'best')}` takes for it",
+            f"{self.why_no_pin()}: install {known}, or give --pin the series that "
+            f"`{self.command('status', '--pin', 'best')}` takes for it",
         )
 
-    def _command(self, verb: str, *options: str) -> str:
+    def command(self, verb: str, *options: str) -> str:
         """Return a command to advise. With no path, it would act on another vLLM."""
         return shlex.join(["kvpatch", verb, str(self.root), *options])
 
-    def _why_no_pin(self) -> str:
+    def why_no_pin(self) -> str:
         if version := self.version():
             return f"there is no series for vLLM {version} in {self.root}"
         return f"can't tell which version the vLLM in {self.root} is"

@@ -1,10 +1,11 @@
 """The target's files as stock has them, and as the series would leave them."""
 
 from kvpatch.advise.job import Overlay
+from kvpatch.contents import Files, read_file
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import locked
 from kvpatch.installer.install import Install
-from kvpatch.installer.sandbox import Files, read_file, sandbox
+from kvpatch.installer.sandbox import sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.pins import Pin, get_pin
 from kvpatch.series import require_series
@@ -21,7 +22,7 @@ def stock_and_patched(
         pin = get_pin(version) if version else target.pin()
         series = require_series(pin)
         # An install may hold another series, which only its record can undo.
-        originals = {p: install._original(p) for p in install.ours} if install else {}
+        originals = {p: install.original(p) for p in install.ours} if install else {}
         with sandbox(pin, series) as box:
             paths = {*box.paths(*series, code_only=True), *originals}
             now = {path: read_file(target.root / path) for path in sorted(paths)}

@@ -20,13 +20,13 @@ def advise(
     args: Namespace, target: Target, faults: Sequence[Probe]
 ) -> tuple[Pin, str | None, list[str]]:
     """Return the tree's series, the cure if there is one, and the lines to print."""
-    pin = target._own_pin() or nearest_pin(target.version())
+    pin = target.own_pin() or nearest_pin(target.version())
     try:
         tree = Checkout(target) if target.is_checkout else Install(target)
         # The series that is applied comes first: a cure must not swap it for another.
         if recorded := tree.recorded_pin():
             pin = get_pin(recorded)
-        elif faults and not target._own_pin():
+        elif faults and not target.own_pin():
             pin = fitting.best_fit(tree).pin
         return (pin, *_lines(args, tree, pin, faults)) if faults else (pin, None, [])
     except (KvpatchError, OSError) as error:  # The findings stand without a cure.
@@ -37,8 +37,8 @@ def _lines(
     args: Namespace, tree: Install | Checkout, pin: Pin, faults: Sequence[Probe]
 ) -> tuple[str | None, list[str]]:
     series, revert = read_series(pin), command_for(args, "revert")
-    foreseen = tree._foresee(pin, series)
-    plan = foreseen or tree._survey_unpatched(pin, series)
+    foreseen = tree.foresee(pin, series)
+    plan = foreseen or tree.survey_unpatched(pin, series)
     misfits = {*plan.names(State.CONFLICTING)}
     cured = []
     for probe in cure_options(pin, faults)[0]:
@@ -48,7 +48,7 @@ def _lines(
     options = cure_options(pin, cured)[1]
     if misfits or not foreseen or any(v.without for v in plan.verdicts):
         options.append("--what-fits")
-    if pin != tree.target._own_pin():
+    if pin != tree.target.own_pin():
         options += ["--pin", pin.version]
     command = command_for(args, "apply", *options) if cured else None
 

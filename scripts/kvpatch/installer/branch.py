@@ -13,17 +13,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kvpatch.contents import Files, changed_files, files_at, read_file, stage
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import replace_file
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
 from kvpatch.installer.record import dump_record, load_record, text
-from kvpatch.installer.sandbox import (
-    Files,
-    changed_files,
-    files_at,
-    read_file,
-    stage,
-)
 from kvpatch.installer.swap import prune_folders, require_writable, swapping
 from kvpatch.target import Target
 

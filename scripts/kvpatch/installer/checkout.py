@@ -5,24 +5,18 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from kvpatch.contents import Files, changed_files, files_at, read_file
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import replace_file
 from kvpatch.git import AUTHOR_EMAIL
 from kvpatch.installer.branch import Branch
-from kvpatch.installer.branch import Record as Record
+from kvpatch.installer.drift import Drift
 from kvpatch.installer.outcome import Outcome
-from kvpatch.installer.sandbox import (
-    Files,
-    Sandbox,
-    changed_files,
-    files_at,
-    read_file,
-    sandbox,
-)
-from kvpatch.installer.survey import State, Survey, _Misfit, refuse_needed, survey
+from kvpatch.installer.sandbox import Sandbox, sandbox
+from kvpatch.installer.survey import Misfit, State, Survey, refuse_needed, survey
 from kvpatch.installer.swap import require_writable
 from kvpatch.pins import Pin
-from kvpatch.series import Patch
+from kvpatch.series import Patch, untagged
 
 
 class Checkout(Branch):
@@ -60,7 +54,7 @@ class Checkout(Branch):
             tree = self._store(box, self.head, edited)
             return self._survey(box, tree, wanted)
 
-    def _survey_unpatched(self, pin: Pin, series: Sequence[Patch]) -> Survey:
+    def survey_unpatched(self, pin: Pin, series: Sequence[Patch]) -> Survey:
         """Judge the series' code, with no merge, on the branch before any `apply`."""
         made = [f"{commit}^" for commit in self._recorded_commits().values()]
         with self._sandbox(pin, series) as box:
@@ -68,7 +62,12 @@ class Checkout(Branch):
             return survey(box, tree, series, checkout=False)
 
     def _survey(
-        self, box: Sandbox, tree: str, wanted: Sequence[Patch], **options: bool
+        self,
+        box: Sandbox,
+        tree: str,
+        wanted: Sequence[Patch],
+        drift: Drift | None = None,
+        offline: bool = False,
     ) -> Survey:
         """A test or a page is left out if the branch lacks it, or its top folder."""
         extras = [p for p in box.paths(*box.series) if not p.startswith("vllm/")]
@@ -78,11 +77,13 @@ class Checkout(Branch):
         lacking = [path for path in extras if path not in tracked]
         if lacking:
             kept = {path.partition("/")[0] for path in tracked}
-            new = {path for patch in box.series for path in box.added_by(patch)}
+            new = {path for patch in box.series for path in patch.added_files}
             lacking = [
                 p for p in lacking if p not in new or p.split("/")[0] not in kept
             ]
-        return survey(box, tree, wanted, True, lacking=lacking, **options)
+        return survey(
+            box, tree, wanted, True, lacking=lacking, drift=drift, offline=offline
+        )
 
     def apply(
         self,
@@ -98,11 +99,12 @@ class Checkout(Branch):
         sign = self._signoff_line() if signoff else ""
         with self._sandbox(pin, series) as box:
             tree = self._store(box, self.head)
-            plan = self._survey(box, tree, wanted, code_first=what_fits)
+            drift = Drift(self.target, series) if what_fits else None
+            plan = self._survey(box, tree, wanted, drift)
             if len(plan.having(State.APPLIED)) < len(wanted):
                 self._refuse_older_series(box)
             misfits = plan.having(State.CONFLICTING)
-            if misfits and (plan._nothing_fits or not what_fits):
+            if misfits and (plan.nothing_fits or not what_fits):
                 raise self._conflict(box, plan, dry_run)
             steps = []
             for verdict in plan.having(State.ABSENT):
@@ -120,7 +122,8 @@ class Checkout(Branch):
             plan.names(State.APPLIED),
             files,
             [*plan.found, *new],
-            {verdict.patch.name: verdict.detail for verdict in misfits},
+            plan.reasons,
+            plan.names(State.FIXED),
             sorted({path for v in plan.having(State.ABSENT) for path in v.without}),
         )
 
@@ -129,12 +132,13 @@ class Checkout(Branch):
         first, *_ = plan.having(State.CONFLICTING)
         by_hand = "leave out --dry-run for a `git am` command to merge it by hand"
         if not dry_run:
-            missing = [v.patch for v in plan.verdicts if v.state is not State.APPLIED]
+            there = (State.APPLIED, State.FIXED)
+            missing = [v.patch for v in plan.verdicts if v.state not in there]
             mailbox = self.folder / "missing.mbox"
             require_writable([mailbox])
-            self.git("unpack-objects", "-q", stdin=box.merge_bases(missing))
+            self.git("unpack-objects", "-q", stdin=box.merging.bases(missing))
             self.folder.mkdir(exist_ok=True)
-            replace_file(mailbox, b"".join(box.mergeable[p.name].data for p in missing))
+            replace_file(mailbox, box.merging.mailbox(missing))
             without = sorted({path for v in plan.verdicts for path in v.without})
             tops = self.git("ls-tree", "--name-only", self.head).splitlines()
             patterns = dict.fromkeys(
@@ -143,24 +147,26 @@ class Checkout(Branch):
             )
             words = [*(f"--exclude={pattern}" for pattern in patterns), str(mailbox)]
             by_hand = f"merge by hand there with `git am -3 -k {shlex.join(words)}`"
-        rest = plan._ways_round
-        if plan._nothing_fits and not first.detail.startswith("does not fit vllm/"):
+        rest = plan.ways_round
+        if plan.nothing_fits and not first.detail.startswith("does not fit vllm/"):
             rest = "take its code alone with `--what-fits`"
-        return _Misfit(
+        return Misfit(
             Exit.CONFLICT,
             f"{first.patch.name} {first.detail} in {self.root}: {rest}, or {by_hand}",
         )
 
-    def _has_older_series(self, box: Sandbox, **options: bool) -> bool:
+    def _has_older_series(self, box: Sandbox, offline: bool = False) -> bool:
         if self._has_foreign_commits(box.series):
-            plan = self._survey(box, self._store(box, self.head), box.series, **options)
+            plan = self._survey(
+                box, self._store(box, self.head), box.series, offline=offline
+            )
             if plan.having(State.CONFLICTING):
                 return True
         if not (made := self._recorded_commits()):
             return False
-        ours = [patch for patch in box.series if _untagged(patch.subject) in made]
+        ours = [patch for patch in box.series if patch.title in made]
         then = self._survey(
-            box, self._store(box, [*made.values()][-1]), ours, **options
+            box, self._store(box, [*made.values()][-1]), ours, offline=offline
         )
         return len(then.having(State.APPLIED)) < len(made)
 
@@ -169,7 +175,7 @@ class Checkout(Branch):
 
         That tells an older series in a clone or after a rebase, where no record does.
         """
-        texts = {_untagged(patch.subject): patch.description for patch in series}
+        texts = {patch.title: patch.description for patch in series}
         for subject, commit in self._unreverted(self.head).items():
             if commit not in self.record.pins:
                 parents, _, body = self.git.log("%P%n%b", "-1", commit)[0].partition(
@@ -185,17 +191,19 @@ class Checkout(Branch):
             raise KvpatchError(
                 Exit.CONFLICT,
                 f"{self.root} has the commits of another series: "
-                f"run `{self.target._command('revert')}`, "
+                f"run `{self.target.command('revert')}`, "
                 "then this command again",
             )
 
-    def _foresee(self, pin: Pin, series: Sequence[Patch]) -> Survey | None:
+    def foresee(self, pin: Pin, series: Sequence[Patch]) -> Survey | None:
         """Judge as `apply --what-fits` would, offline. None if `revert` comes first."""
         with self._sandbox(pin, series) as box:
             if self._has_older_series(box, offline=True):
                 return None
             tree = self._store(box, self.head)
-            return self._survey(box, tree, series, code_first=True, offline=True)
+            return self._survey(
+                box, tree, series, Drift(self.target, series), offline=True
+            )
 
     def revert(
         self,
@@ -207,7 +215,7 @@ class Checkout(Branch):
     ) -> Outcome:
         """Drop our commits from the tip; undo those further down with new commits."""
         self._prepare(dry_run)
-        chosen = {_untagged(p.subject): p.name for p in (only or series)}
+        chosen = {p.title: p.name for p in (only or series)}
         droppable = set(self.record.pins)
         if only:
             with self._sandbox(pin, series) as box:
@@ -227,7 +235,7 @@ class Checkout(Branch):
         files.update(changed_files(self.git, self.head, base))
         self._require_room(sorted(files))
         undone = self.git.log("%s", "--reverse", f"{base}..{self.head}")
-        undone = [_untagged(subject) for subject in [*undone, *dict(steps)]]
+        undone = [untagged(subject) for subject in [*undone, *dict(steps)]]
         if (steps or base != self.head) and not dry_run:
             reverts = [(f'Revert "{subject}"\n', changes) for subject, changes in steps]
             self._move([base, *self._commit(base, reverts, as_project=False)][-1], {})
@@ -241,7 +249,7 @@ class Checkout(Branch):
     ) -> tuple[list[tuple[str, Files]], Collection[str]]:
         """Return the subject and changes of each revert, and the patches in `base`."""
         plan = self._survey(box, self._store(box, base), box.series)
-        verdicts = {_untagged(v.patch.subject): v for v in plan.verdicts}
+        verdicts = {v.patch.title: v for v in plan.verdicts}
         patches: list[tuple[Patch, State | None, list[str]]] = []
         current = not self._has_foreign_commits(box.series)
         for subject, commit in reversed([*commits.items()]):
@@ -289,9 +297,9 @@ class Checkout(Branch):
         for entry in self.git.log("%H %ae %s", "--reverse", tip):
             commit, author, subject = entry.split(" ", 2)
             if undone := re.fullmatch(r'Revert "(.*)"', subject):
-                commits.pop(_untagged(undone[1]), None)
+                commits.pop(untagged(undone[1]), None)
             elif author == AUTHOR_EMAIL:
-                commits[_untagged(subject)] = commit
+                commits[untagged(subject)] = commit
         return commits
 
     def _recorded_commits(self) -> dict[str, str]:
@@ -301,8 +309,3 @@ class Checkout(Branch):
 
     def _is_published(self, commit: str) -> bool:
         return bool(self.git("for-each-ref", "--contains", commit, "refs/remotes"))
-
-
-def _untagged(subject: str) -> str:
-    """Drop tags such as [Bugfix], as `git am` does without -k."""
-    return re.sub(r"^(\[[^]]*\]\s*)+", "", subject)

@@ -3,23 +3,41 @@
 from collections.abc import Sequence
 
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.pins import all_pins
+from kvpatch.pins import Pin, all_pins
 from kvpatch.series import (
     Patch,
     all_names,
     closure,
     dependents,
+    fixed_upstream,
     name_of,
     named,
     read_series,
 )
 
 
+def still_carried(
+    pin: Pin, series: Sequence[Patch], names: Sequence[str]
+) -> list[Patch]:
+    """Return the patches of these names. One whose fix the release has selects none."""
+    wanted = {name_of(name) for name in names}
+    if unknown := wanted - all_names(series):
+        fixed = fixed_upstream(pin)
+        for name in sorted(unknown & fixed.keys()):
+            note(f"{name} is not needed: upstream has the fix since {fixed[name]}")
+            wanted.remove(name)
+    return named(series, wanted)
+
+
 def choose(
-    series: Sequence[Patch], only: Sequence[str], fixes: bool, skip: Sequence[str]
+    pin: Pin,
+    series: Sequence[Patch],
+    only: Sequence[str],
+    fixes: bool,
+    skip: Sequence[str],
 ) -> list[Patch]:
     """Return --only and --fixes together, less --skip and all that requires it."""
-    asked = named(series, only)
+    asked = still_carried(pin, series, only)
     wanted = list(series)
     if only or fixes:
         every_fix = [patch for patch in series if fixes and patch.kind == "fix"]
@@ -38,9 +56,10 @@ def choose(
             )
     if too := [patch.name for patch in out if patch in wanted and patch not in skipped]:
         note(f"also skipping what requires that: {', '.join(too)}")
-    if chosen := [patch for patch in wanted if patch not in out]:
-        return chosen
-    raise KvpatchError(Exit.USAGE, "these options leave no patch: choose at least one")
+    chosen = [patch for patch in wanted if patch not in out]
+    if wanted and not chosen:
+        raise KvpatchError(Exit.USAGE, "these options leave no patch: choose one")
+    return chosen
 
 
 def _known_here(series: Sequence[Patch], skip: Sequence[str]) -> set[str]:

@@ -10,15 +10,17 @@ from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked
 from kvpatch.installer import fitting
 from kvpatch.installer.checkout import Checkout
-from kvpatch.installer.choice import choose
+from kvpatch.installer.choice import choose, still_carried
 from kvpatch.installer.install import Install
 from kvpatch.installer.outcome import Outcome
 from kvpatch.installer.pinning import better_series, choose_pin
-from kvpatch.installer.survey import State, _Misfit
+from kvpatch.installer.survey import Misfit, State
 from kvpatch.pins import Pin, Tier, all_pins, get_pin
 from kvpatch.report import Report, about, columns, command_for, title
-from kvpatch.series import Patch, Severity, named, read_series, require_series
+from kvpatch.series import Patch, Severity, read_series, require_series
 from kvpatch.target import Target, find_target
+
+_FOR_THE_UNIT = {"swa-fine-hits", "attention-only-match-unit"}
 
 
 @contextmanager
@@ -31,8 +33,7 @@ def _opened(args: Namespace) -> Iterator[tuple[Target, Install | Checkout]]:
 def _patches(pin: Pin, args: Namespace) -> tuple[list[Patch], list[Patch]]:
     """Return the pin's series, and the part of it that the options ask for."""
     series = require_series(pin)
-    fixes, skip = getattr(args, "fixes", False), getattr(args, "skip", ())
-    return series, choose(series, args.only, fixes, skip)
+    return series, choose(pin, series, args.only, args.fixes, args.skip)
 
 
 def list_patches(args: Namespace) -> Report:
@@ -77,7 +78,7 @@ def _apply(
     series: Sequence[Patch],
     wanted: Sequence[Patch],
 ) -> Outcome:
-    options = {"dry_run": args.dry_run, "what_fits": getattr(args, "what_fits", False)}
+    options = {"dry_run": args.dry_run, "what_fits": args.what_fits}
     if isinstance(tree, Checkout):
         return tree.apply(pin, series, wanted, signoff=args.signoff, **options)
     if args.signoff:
@@ -95,7 +96,7 @@ def apply(args: Namespace) -> Report:
         series, wanted = _patches(pin, args)
         try:
             outcome = _apply(args, tree, pin, series, wanted)
-        except _Misfit as error:
+        except Misfit as error:
             if better := better_series(args, tree, pin):
                 raise KvpatchError(error.code, f"{error}; but the {better}") from error
             raise
@@ -105,19 +106,22 @@ def apply(args: Namespace) -> Report:
     verb = "would apply" if args.dry_run else "applied"
     rows = [("already applied", name) for name in outcome.unchanged]
     rows += [(verb, name) for name in outcome.changed]
+    rows += [(State.FIXED.value, name) for name in outcome.fixed_upstream]
     rows += [
         ("would take off" if args.dry_run else "took off", n) for n in outcome.taken_off
     ]
     # --only alone adds to what is there. The other two say what is not wanted.
-    choosy = getattr(args, "fixes", False) or getattr(args, "skip", ())
+    choosy = args.fixes or args.skip
     there = [patch for patch in series if patch.name in outcome.in_place]
     unwanted = [patch for patch in there if choosy and patch not in wanted]
     left_out = [patch for patch in series if patch.name in outcome.left_out]
     left_out.sort(key=lambda patch: [*Severity, None].index(patch.severity))
-    missing = fitting.wrong_output([patch for patch in series if patch not in there])
+    cured = {*outcome.in_place, *outcome.fixed_upstream}
+    missing = fitting.wrong_output([p for p in series if p.name not in cured])
     steps = _shortfall(target, pin, outcome, left_out, missing)
     steps += [f"The {better}."] if better else []
-    steps += _next_steps(args, pin, outcome, there, unwanted)
+    steps += _next_steps(args, pin, outcome, unwanted)
+    steps += [] if args.dry_run else _unit_advice(pin, series, outcome, unwanted)
     fields = {
         "pin": pin.version,
         "applied": outcome.changed,
@@ -127,6 +131,7 @@ def apply(args: Namespace) -> Report:
             {"name": p.name, "severity": p.severity, "detail": outcome.left_out[p.name]}
             for p in left_out
         ],
+        "fixed_upstream": outcome.fixed_upstream,
         "missing_wrong_output_fixes": missing,
         "files_left_out": outcome.files_left_out,
         "taken_off": outcome.taken_off,
@@ -175,7 +180,6 @@ def _next_steps(
     args: Namespace,
     pin: Pin,
     outcome: Outcome,
-    there: Sequence[Patch],
     unwanted: Sequence[Patch],
 ) -> list[str]:
     steps = []
@@ -191,17 +195,28 @@ def _next_steps(
     if outcome.files:
         steps.append("Restart vLLM to load the patches.")
     steps.append(f"`{command_for(args, 'check')}` shows which faults are gone.")
-    if pin.tier is Tier.FIXES:
-        full = " or ".join(p.version for p in all_pins() if p.tier is Tier.FULL)
-        steps.append(f"vLLM {pin.version} gets fixes only. The features need {full}.")
-    elif any(patch.kind == "feature" and patch not in unwanted for patch in there):
-        steps.append("For hits inside a block, serve with --prefix-match-unit.")
-        steps.append("`kvpatch advise --help` shows how to find the best value.")
     return steps
 
 
+def _unit_advice(
+    pin: Pin, series: Sequence[Patch], outcome: Outcome, unwanted: Sequence[Patch]
+) -> list[str]:
+    """With a part of the fine hits, vLLM would refuse the unit for many a model."""
+    if pin.tier is Tier.FIXES:
+        full = " or ".join(p.version for p in all_pins() if p.tier is Tier.FULL)
+        return [f"vLLM {pin.version} gets fixes only. The features need {full}."]
+    on = set(outcome.in_place) - {patch.name for patch in unwanted}
+    for_unit = {patch.name for patch in series if patch.names & _FOR_THE_UNIT}
+    if not (for_unit and for_unit <= on):
+        return []
+    advice = ["For hits inside a block, serve with --prefix-match-unit."]
+    if not (outcome.left_out or outcome.fixed_upstream):  # `advise` needs them all.
+        advice.append("`kvpatch advise --help` shows how to find the best value.")
+    return advice
+
+
 def revert(args: Namespace) -> Report:
-    only = getattr(args, "only", ())
+    only = args.only
     if only and args.force:
         raise KvpatchError(
             Exit.USAGE, "--force discards edits to every patched file: leave out --only"
@@ -212,8 +227,10 @@ def revert(args: Namespace) -> Report:
         else:
             pin = choose_pin(args, "revert", tree)
             series = read_series(pin)
-            going = named(series, only)
-            if isinstance(tree, Install):
+            going = still_carried(pin, series, only)
+            if only and not going:
+                outcome = Outcome()
+            elif isinstance(tree, Install):
                 outcome = tree.revert_only(pin, series, going, dry_run=args.dry_run)
             else:
                 outcome = tree.revert(pin, series, dry_run=args.dry_run, only=going)

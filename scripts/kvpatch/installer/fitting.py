@@ -6,8 +6,22 @@ from dataclasses import dataclass
 from kvpatch.installer.checkout import Checkout
 from kvpatch.installer.install import Install
 from kvpatch.installer.survey import State
-from kvpatch.pins import Pin, _known_release, all_pins, nearest_pin, release_number
-from kvpatch.series import Patch, Severity, all_names, name_of, named, read_series
+from kvpatch.pins import (
+    Pin,
+    known_release,
+    nearest_pin,
+    pins_by_age,
+    release_number,
+)
+from kvpatch.series import (
+    Patch,
+    Severity,
+    all_names,
+    fixed_upstream,
+    name_of,
+    named,
+    read_series,
+)
 
 
 @dataclass(frozen=True)
@@ -35,9 +49,8 @@ def wrong_output(patches: Sequence[Patch]) -> list[str]:
 
 def fit_of(tree: Install | Checkout, pin: Pin) -> Fit:
     series = read_series(pin)
-    release = _known_release(tree.target.version())
-    misfits = tree._survey_unpatched(pin, series).names(State.CONFLICTING)
-    needed = [patch for patch in series if not _fixed_in(release, patch)]
+    misfits = tree.survey_unpatched(pin, series).names(State.CONFLICTING)
+    needed = [p for p in series if not tree.target.is_at_least(p.fixed_in)]
     return Fit(
         pin,
         [patch for patch in needed if patch.name not in misfits],
@@ -45,17 +58,12 @@ def fit_of(tree: Install | Checkout, pin: Pin) -> Fit:
     )
 
 
-def _fixed_in(release: list[int] | None, patch: Patch) -> bool:
-    version = (patch.upstream_status or "").partition("Fixed upstream in ")[2]
-    return bool(release and version and release_number(version) < release)
-
-
 def best_fit(tree: Install | Checkout, only: Sequence[str] = ()) -> Fit:
     """Return the series that brings the most wrong-output fixes, and `only` too."""
     version, names = tree.target.version(), {name_of(name) for name in only}
-    pins = sorted(all_pins(), key=lambda pin: release_number(pin.version))
+    pins = pins_by_age()
     place = pins.index(nearest_pin(version))
-    if _known_release(version):
+    if known_release(version):
         # A build's version is that of its last tag, so its code is mostly newer.
         pins = [pins[place], *pins[place + 1 : place + 3], *pins[:place][-1:]]
     else:
@@ -63,9 +71,10 @@ def best_fit(tree: Install | Checkout, only: Sequence[str] = ()) -> Fit:
 
     def rank(fit: Fit) -> tuple[bool, bool, int, int, int]:
         series = [*fit.fitting, *fit.misfits]
-        has = names <= all_names(series)
-        has = has and not any(patch in fit.misfits for patch in named(series, names))
-        own = fit.pin == tree.target._own_pin() and not wrong_output(fit.misfits)
+        needed = names - fixed_upstream(fit.pin).keys() if names else names
+        has = needed <= all_names(series)
+        has = has and not any(patch in fit.misfits for patch in named(series, needed))
+        own = fit.pin == tree.target.own_pin() and not wrong_output(fit.misfits)
         return has, own, fit.brings, -len(wrong_output(fit.misfits)), -len(fit.misfits)
 
     return max((fit_of(tree, pin) for pin in pins), key=rank)
@@ -82,7 +91,7 @@ def better_fit(tree: Install | Checkout, pin: Pin) -> Fit | None:
 
 def taken_as_fixed(version: str | None, pin: Pin) -> list[str]:
     """Return the wrong-output fixes that a newer release's series has no need of."""
-    if not _known_release(version):
+    if not known_release(version):
         return []
     older = nearest_pin(version)
     if release_number(older.version) >= release_number(pin.version):

@@ -4,11 +4,13 @@ import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from kvpatch.contents import Files, read_file
 from kvpatch.errors import Exit, KvpatchError
+from kvpatch.installer.drift import Drift
 from kvpatch.installer.installed import Entry, InstalledFiles, Record, sha256
 from kvpatch.installer.outcome import Outcome
-from kvpatch.installer.sandbox import Files, Sandbox, read_file, sandbox
-from kvpatch.installer.survey import State, Survey, _Misfit, refuse_needed, survey
+from kvpatch.installer.sandbox import Sandbox, sandbox
+from kvpatch.installer.survey import Misfit, State, Survey, refuse_needed, survey
 from kvpatch.pins import Pin
 from kvpatch.series import Patch, all_names, closure, named
 
@@ -22,18 +24,21 @@ class Install(InstalledFiles):
         with sandbox(pin, series) as box:
             return self._survey_now(box, wanted)
 
-    def _survey_unpatched(self, pin: Pin, series: Sequence[Patch]) -> Survey:
+    def survey_unpatched(
+        self, pin: Pin, series: Sequence[Patch], drift: Drift | None = None
+    ) -> Survey:
         """Judge the series on the files as they were before any `apply`."""
         with sandbox(pin, series) as box:
-            return self._survey(box, self._originals(box), series)[1]
+            return self._survey(box, self._originals(box), series, drift)[1]
 
-    def _foresee(self, pin: Pin, series: Sequence[Patch]) -> Survey:
+    def foresee(self, pin: Pin, series: Sequence[Patch]) -> Survey:
         """Judge as `apply --what-fits` would, which starts from the originals."""
         found = self.status(pin, series, []).found
-        return replace(self._survey_unpatched(pin, series), found=found)
+        drift = None if pin == self.target.own_pin() else Drift(self.target, series)
+        return replace(self.survey_unpatched(pin, series, drift), found=found)
 
     def _originals(self, box: Sandbox) -> Files:
-        return self._read(box) | {path: self._original(path) for path in self.ours}
+        return self._read(box) | {path: self.original(path) for path in self.ours}
 
     def _survey_now(self, box: Sandbox, wanted: Sequence[Patch]) -> Survey:
         files = self._read(box)
@@ -42,7 +47,11 @@ class Install(InstalledFiles):
         return self._survey(box, files, wanted)[1]
 
     def _survey(
-        self, box: Sandbox, files: Files, wanted: Sequence[Patch]
+        self,
+        box: Sandbox,
+        files: Files,
+        wanted: Sequence[Patch],
+        drift: Drift | None = None,
     ) -> tuple[str, Survey]:
         """Return the tree to start from, and the survey of it.
 
@@ -50,12 +59,12 @@ class Install(InstalledFiles):
         it is replaced like any other file, and so comes back with `revert`.
         """
         start = box.store(files)
-        plan = survey(box, start, wanted, checkout=False)
+        plan = survey(box, start, wanted, checkout=False, drift=drift)
         blocked = [verdict.patch for verdict in plan.having(State.CONFLICTING)]
-        added = {path for patch in blocked for path in box.added_by(patch)}
+        added = {path for patch in blocked for path in patch.added_files}
         if strays := [p for p in added if files.get(p) and p not in self.hashes]:
             start = box.store(files | dict.fromkeys(strays))
-            plan = survey(box, start, wanted, checkout=False)
+            plan = survey(box, start, wanted, checkout=False, drift=drift)
         return start, plan
 
     def _read(self, box: Sandbox) -> Files:
@@ -74,25 +83,31 @@ class Install(InstalledFiles):
     ) -> Outcome:
         with sandbox(pin, series) as box:
             found = self._survey_now(box, series).found
-            wanted = closure(series, [*self._earlier(series, found), *wanted])
-            left_out = {}
+            earlier = self._earlier(series, found)
+            # What is on has its requirements: the tree itself may have met them.
+            if not self._is_current(found):
+                earlier = closure(series, earlier)
+            wanted = [patch for patch in series if patch in (*earlier, *wanted)]
+            left_out, fixed = {}, []
             if what_fits:
-                plan = self._survey(box, self._originals(box), wanted)[1]
-                if not plan._nothing_fits:
-                    misfits = plan.having(State.CONFLICTING)
-                    left_out = {v.patch.name: v.detail for v in misfits}
-            wanted = [patch for patch in wanted if patch.name not in left_out]
+                drift = Drift(self.target, series)
+                plan = self._survey(box, self._originals(box), wanted, drift)[1]
+                if plan.nothing_fits:
+                    raise self._misfit(box, plan)
+                left_out, fixed = plan.reasons, plan.names(State.FIXED)
+            out = {*left_out, *fixed}
+            wanted = [patch for patch in wanted if patch.name not in out]
             had = [patch.name for patch in wanted if patch.name in found]
             new = [patch.name for patch in wanted if patch.name not in found]
             if self.edited and new:
                 raise self._edited_error()
             files = [] if self.edited else self._set(box, wanted, dry_run, force)
-        there = [name for name in (*found, *new) if name not in left_out]
+        there = [name for name in (*found, *new) if name not in out]
         names = all_names(patch for patch in series if patch.name in there)
         gone = [
             n for n in (self.record.patches if self.record else ()) if n not in names
         ]
-        return Outcome(new, had, files, there, left_out, taken_off=gone)
+        return Outcome(new, had, files, there, left_out, fixed, taken_off=gone)
 
     def _earlier(self, series: Sequence[Patch], found: Collection[str]) -> list[Patch]:
         """Return the recorded patches; for an older series, those that replace them.
@@ -102,8 +117,10 @@ class Install(InstalledFiles):
         names = set(self.record.patches if self.record else ())
         heirs = named(series, names & all_names(series))
         heirs = [p for p in series if p in heirs or p.kind == "fix" and p.names & names]
-        current = names.issubset(found)
-        return [patch for patch in heirs if patch.name in found or not current]
+        return [p for p in heirs if p.name in found or not self._is_current(found)]
+
+    def _is_current(self, found: Collection[str]) -> bool:
+        return not self.record or set(self.record.patches).issubset(found)
 
     def revert_only(
         self,
@@ -118,21 +135,21 @@ class Install(InstalledFiles):
             raise self._edited_error()
         with sandbox(pin, series) as box:
             found = self._survey_now(box, series).found
-            if self.record and not set(self.record.patches).issubset(found):
+            if not self._is_current(found):
                 # Naming one recorded patch brings the others, and adds nothing.
                 one = [patch.name for patch in self._earlier(series, found)[:1]]
                 only = ["--only", *one] if one else ["--fixes"]
                 raise KvpatchError(
                     Exit.CONFLICT,
                     f"{self.root} has an older series, or a run was cut short: "
-                    f"run `{self.target._command('apply', *only)}` first",
+                    f"run `{self.target.command('apply', *only)}` first",
                 )
             start = box.store(self._originals(box))
             theirs = survey(box, start, [], checkout=False).found
             mine = [p for p in self._earlier(series, found) if p.name not in theirs]
             gone = [patch for patch in mine if patch in going]
             refuse_needed(series, found, gone)
-            staying = closure(series, [patch for patch in mine if patch not in going])
+            staying = [patch for patch in mine if patch not in going]
             files = []
             if gone and staying:
                 files = self._set(box, staying, dry_run, force=True)
@@ -149,13 +166,10 @@ class Install(InstalledFiles):
         start, plan = self._survey(box, originals, wanted)
         if not force:
             self._refuse_local_edits(box, plan, start, originals)
-        for verdict in plan.having(State.CONFLICTING):
-            raise _Misfit(
-                Exit.CONFLICT,
-                f"{verdict.patch.name} {verdict.detail} in {self.root}: reinstall "
-                f"vLLM {box.pin.version}, or {self._way_round(plan)}",
-            )
-        goal = originals | box.changes(start, plan.verdicts[-1].tree)
+        if plan.having(State.CONFLICTING):
+            raise self._misfit(box, plan)
+        end = plan.verdicts[-1].tree if wanted else start
+        goal = originals | box.changes(start, end)
         changes = {path: file for path, file in goal.items() if file != now[path]}
         added = plan.names(State.ABSENT)
         # A newer series may give the same files under other names.
@@ -174,13 +188,19 @@ class Install(InstalledFiles):
             shutil.rmtree(self.staging, ignore_errors=True)
         return sorted(changes)
 
-    def _way_round(self, plan: Survey) -> str:
-        if self.record and not plan._nothing_fits:
+    def _misfit(self, box: Sandbox, plan: Survey) -> Misfit:
+        first, *_ = plan.having(State.CONFLICTING)
+        way_round = f"choose with --only, or {plan.ways_round}"
+        if plan.nothing_fits:
+            way_round = "choose other patches with --only"
+        elif self.record:
             # --skip would not do: the recorded patches come along, whatever it says.
-            return "apply the rest with `--what-fits`"
-        if plan._nothing_fits:
-            return "choose other patches with --only"
-        return f"choose with --only, or {plan._ways_round}"
+            way_round = "apply the rest with `--what-fits`"
+        return Misfit(
+            Exit.CONFLICT,
+            f"{first.patch.name} {first.detail} in {self.root}: reinstall "
+            f"vLLM {box.pin.version}, or {way_round}",
+        )
 
     def _refuse_local_edits(
         self, box: Sandbox, plan: Survey, start: str, originals: Files

@@ -14,10 +14,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from kvpatch.contents import File, Files, read_file
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.installer.outcome import Outcome
 from kvpatch.installer.record import dump_record, load_record, text
-from kvpatch.installer.sandbox import File, Files, read_file
 from kvpatch.installer.swap import Swap, prune_folders, require_writable, swapping
 from kvpatch.target import Target
 
@@ -149,7 +149,7 @@ class InstalledFiles:
             note("vLLM holds none of the recorded changes; no old file is put back")
         entries = self.record.files if self.record else self.ours
         paths = sorted({*self.ours, *self.edited})
-        originals = {path: self._original(path) for path in paths}
+        originals = {path: self.original(path) for path in paths}
         if paths or self.folder.exists():
             self._require_writable(originals)
         if not dry_run:
@@ -188,7 +188,7 @@ class InstalledFiles:
     def _saved_link(self, path: Path) -> Path:
         return self._backup(path).with_suffix(".link")
 
-    def _original(self, path: str) -> File | None:
+    def original(self, path: str) -> File | None:
         entry = (self.record.files if self.record else self.ours)[path]
         if entry.original is None:
             return None
@@ -220,7 +220,7 @@ class InstalledFiles:
         return KvpatchError(
             Exit.CONFLICT,
             f"{self.root / self.edited[0]} was edited after `kvpatch apply`: undo the "
-            f"edit, or discard it with `{self.target._command('revert', '--force')}`"
+            f"edit, or discard it with `{self.target.command('revert', '--force')}`"
             + ("" if self.hashes else f"; if vLLM was replaced, delete {self.folder}"),
         )
 

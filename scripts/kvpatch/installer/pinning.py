@@ -12,7 +12,7 @@ from kvpatch.report import command_for
 
 
 def choose_pin(args: Namespace, verb: str, tree: Install | Checkout) -> Pin:
-    only = getattr(args, "only", ())
+    only = args.only
     if args.pin == "best":
         recorded = tree.recorded_pin() if verb == "revert" else None
         if not recorded:
@@ -21,7 +21,7 @@ def choose_pin(args: Namespace, verb: str, tree: Install | Checkout) -> Pin:
         args.pin = recorded or best.pin.version
     if version := args.pin or tree.recorded_pin():
         return get_pin(version)
-    if pin := tree.target._own_pin():
+    if pin := tree.target.own_pin():
         return pin
     best = fitting.best_fit(tree, only)
     advice = (
@@ -31,7 +31,7 @@ def choose_pin(args: Namespace, verb: str, tree: Install | Checkout) -> Pin:
     if verb == "apply" and not best.fitting:
         known = " or ".join(pin.version for pin in all_pins())
         advice = f"no patch fits it with any --pin, so install {known}"
-    raise KvpatchError(Exit.UNSUPPORTED, f"{tree.target._why_no_pin()}: {advice}")
+    raise KvpatchError(Exit.UNSUPPORTED, f"{tree.target.why_no_pin()}: {advice}")
 
 
 def _again(args: Namespace, verb: str, pin: Pin) -> str:

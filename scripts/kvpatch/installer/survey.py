@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.fetch import _cached_sdist
+from kvpatch.installer.drift import Drift
 from kvpatch.installer.sandbox import Sandbox
 from kvpatch.series import Patch, dependents
 
@@ -14,6 +14,8 @@ class State(str, Enum):
     APPLIED = "applied"
     ABSENT = "absent"
     CONFLICTING = "conflicting"
+    FIXED = "fixed upstream"
+    """Only `--what-fits` tells this from the other states."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Survey:
         return [verdict for verdict in self.verdicts if verdict.state is state]
 
     @property
+    def reasons(self) -> dict[str, str]:
+        """Why each patch that conflicts does."""
+        return {v.patch.name: v.detail for v in self.having(State.CONFLICTING)}
+
+    @property
     def skip_option(self) -> str:
         """The option that leaves out what conflicts. What requires that goes too."""
         out = self.names(State.CONFLICTING)
@@ -49,20 +56,21 @@ class Survey:
         return f"--skip {','.join(first)}"
 
     @property
-    def _ways_round(self) -> str:
-        if self._nothing_fits:
+    def ways_round(self) -> str:
+        if self.nothing_fits:
             return "choose other patches"
         return f"apply the rest with `--what-fits` or `{self.skip_option}`"
 
     @property
-    def _nothing_fits(self) -> bool:
-        return all(verdict.state is State.CONFLICTING for verdict in self.verdicts)
+    def nothing_fits(self) -> bool:
+        fitting = self.having(State.APPLIED) + self.having(State.ABSENT)
+        return bool(self.having(State.CONFLICTING)) and not fitting
 
     def names(self, state: State) -> list[str]:
         return [verdict.patch.name for verdict in self.having(state)]
 
 
-class _Misfit(KvpatchError):
+class Misfit(KvpatchError):
     """A patch that was asked for doesn't fit."""
 
 
@@ -87,69 +95,86 @@ def survey(
     checkout: bool,
     *,
     lacking: Collection[str] = (),
-    code_first: bool = False,
+    drift: Drift | None = None,
     offline: bool = False,
 ) -> Survey:
     """Judge `wanted` on `tree`. A checkout takes tests and docs too, and merges.
 
-    It goes without those that it is `lacking`; with `code_first`, also without those
-    that conflict.
+    It goes without those that it is `lacking`. With `drift`, which stands for
+    `--what-fits`, it also goes without those that conflict.
     """
-    result = _survey(box, tree, wanted, checkout, lacking, False, False)
+    judge = _Judge(box, checkout, lacking, drift)
+    result = judge.survey(tree, wanted)
     if checkout and result.having(State.CONFLICTING):
         # Only now, since a merge may have to download the release.
-        if offline and not (
-            _cached_sdist(box.pin.version).exists() or box._replay_series()
-        ):
+        if offline and box.merging.needs_download:
             return replace(result, certain=False)
-        result = _survey(box, tree, wanted, checkout, lacking, True, code_first)
+        result = replace(judge, three_way=True).survey(tree, wanted)
     return result
 
 
-def _survey(
-    box: Sandbox,
-    tree: str,
-    wanted: Sequence[Patch],
-    checkout: bool,
-    lacking: Collection[str],
-    three_way: bool,
-    code_first: bool,
-) -> Survey:
-    # A later patch may rewrite an earlier one's lines, so peel from the top.
-    applied, bare = set(), tree
-    for patch in reversed(box.series):
-        code_only = not checkout or bool(box.paths(patch, code_only=True))
-        if peeled := _peel(box, bare, patch, code_only, three_way):
-            applied.add(patch.name)
-            bare = peeled
+@dataclass(frozen=True)
+class _Judge:
+    box: Sandbox
+    checkout: bool
+    lacking: Collection[str]
+    drift: Drift | None
+    three_way: bool = False
 
-    verdicts: list[Verdict] = []
-    conflicting: set[str] = set()
-    for patch in wanted:
-        state, detail, without = State.APPLIED, "", []
-        if patch.name not in applied:
-            detail = _blocked_by(patch, conflicting)
-            without = [path for path in box.paths(patch) if path in lacking]
-            while not detail:
-                attempt = box.attempt(
-                    tree,
-                    patch,
-                    code_only=not checkout,
-                    three_way=three_way,
-                    without=without,
-                )
-                if attempt.tree:
-                    tree = attempt.tree
-                    break
-                if code_first and not attempt.trouble.startswith("vllm/"):
-                    without.append(attempt.trouble)
-                else:
-                    detail = f"does not fit {attempt.trouble}"
-            state = State.CONFLICTING if detail else State.ABSENT
-        if detail:
-            conflicting.add(patch.name)
-        verdicts.append(Verdict(patch, state, tree, detail, tuple(without)))
-    return Survey(verdicts, bare, applied)
+    def survey(self, tree: str, wanted: Sequence[Patch]) -> Survey:
+        # A later patch may rewrite an earlier one's lines, so peel from the top.
+        applied, bare = set(), tree
+        for patch in reversed(self.box.series):
+            has_code = bool(self.box.paths(patch, code_only=True))
+            code_only = has_code or not self.checkout
+            if peeled := _peel(self.box, bare, patch, code_only, self.three_way):
+                applied.add(patch.name)
+                bare = peeled
+
+        verdicts: list[Verdict] = []
+        conflicting: set[str] = set()
+        for patch in wanted:
+            if patch.name in applied:
+                verdict = Verdict(patch, State.APPLIED, tree)
+            elif self.drift and self.drift.has_upstreams_fix(patch):
+                verdict = Verdict(patch, State.FIXED, tree)
+            elif blocked := _blocked_by(patch, conflicting):
+                verdict = Verdict(patch, State.CONFLICTING, tree, blocked)
+            else:
+                verdict = self._try(tree, patch)
+            if verdict.state is State.CONFLICTING:
+                conflicting.add(patch.name)
+            verdicts.append(verdict)
+            tree = verdict.tree
+        return Survey(verdicts, bare, applied)
+
+    def _try(self, tree: str, patch: Patch) -> Verdict:
+        box, drift = self.box, self.drift
+        # A checkout has a merge left to try.
+        is_last_try = self.three_way or not self.checkout
+        without = [path for path in box.paths(patch) if path in self.lacking]
+        while True:
+            attempt = box.attempt(
+                tree,
+                patch,
+                code_only=not self.checkout,
+                three_way=self.three_way,
+                without=without,
+            )
+            in_code = attempt.trouble.startswith("vllm/")
+            if attempt.tree or in_code or not (drift and is_last_try):
+                break
+            without.append(attempt.trouble)
+        detail = f"does not fit {attempt.trouble}"
+        if attempt.tree:
+            detail = (
+                drift.clash(box.files(tree), box.files(attempt.tree)) if drift else ""
+            )
+            if not detail:
+                return Verdict(patch, State.ABSENT, attempt.tree, "", tuple(without))
+        if drift and is_last_try and drift.meets_anyway(patch):
+            return Verdict(patch, State.FIXED, tree)
+        return Verdict(patch, State.CONFLICTING, tree, detail, tuple(without))
 
 
 def _blocked_by(patch: Patch, conflicting: Collection[str]) -> str:

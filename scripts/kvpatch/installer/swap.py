@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kvpatch.contents import File
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import write_new
-from kvpatch.installer.sandbox import File
 
 
 class Swap:

@@ -25,12 +25,7 @@ def import_(args: Namespace) -> Report:
 
 def export(args: Namespace) -> Report:
     pin = get_pin(args.pin)
-    changed = export_series(
-        pin,
-        check=args.check,
-        force=args.force,
-        share=getattr(args, "share", False),
-    )
+    changed = export_series(pin, check=args.check, force=args.force, share=args.share)
     if changed and args.check:
         note(f"these differ from an export: run `kvpatch export --pin {pin.version}`")
     code = Exit.DIFFERS if changed and args.check else Exit.OK

@@ -17,10 +17,11 @@ from packaging.version import Version
 from kvpatch.check.probes.registry import Kind, Probe, Result
 from kvpatch.check.run import Finding, run_probes, select_probes
 from kvpatch.check.verdict import nearest_pin, severities_near, severity_of
+from kvpatch.contents import read_file
 from kvpatch.errors import KvpatchError, note
 from kvpatch.fetch import fetch_release
 from kvpatch.installer.install import Install
-from kvpatch.installer.sandbox import read_file, sandbox
+from kvpatch.installer.sandbox import sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.pins import Pin, all_pins, get_pin, patches_dir
 from kvpatch.series import Severity, closure, read_series

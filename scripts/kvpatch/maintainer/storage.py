@@ -12,7 +12,9 @@ from kvpatch import tables
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.git import Git
 from kvpatch.pins import Pin, Tier
-from kvpatch.series import Patch, Row, parse_patch, read_patch, series_rows
+from kvpatch.series import Patch, Row, layers, parse_patch, read_patch, series_rows
+
+_HEADING = "### "
 
 Changes = dict[Path, bytes | None]
 """The new content of each file that must change, in order. None deletes it."""
@@ -92,8 +94,9 @@ def _text_of(row: Row) -> Patch:
 
 
 def _rewrite_series(folder: Path, patches: Sequence[Patch]) -> Changes:
-    """Each name keeps the comments above and beside it."""
+    """Each layer gets a heading. Each name keeps the comments above and beside it."""
     old = tables.read_lines(folder / "series")
+    headings = {its[0].name: layer for layer, its in layers(patches).items()}
     rows = {}
     start = 0
     for row in series_rows(folder):
@@ -101,14 +104,23 @@ def _rewrite_series(folder: Path, patches: Sequence[Patch]) -> Changes:
         start = row.number
     lines = []
     for patch in patches:
+        if patch.name in headings:
+            lines.append(_HEADING + headings[patch.name])
         if patch.name not in rows:
             lines.append(_line(folder, patch))
             continue
         row, (*above, line) = rows[patch.name]
         same = row.path == patch.path and row.holds(patch)
-        lines += [*above, line if same else _line(folder, patch, line)]
-    lines += old[start:]
+        lines += [
+            *_without_headings(above),
+            line if same else _line(folder, patch, line),
+        ]
+    lines += _without_headings(old[start:])
     return {} if lines == old else {folder / "series": _join(lines)}
+
+
+def _without_headings(lines: Sequence[str]) -> list[str]:
+    return [line for line in lines if not line.startswith(_HEADING)]
 
 
 def _line(folder: Path, patch: Patch, old_line: str = "") -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.files import locked, replace_file
 from kvpatch.git import Git, scratch_repo
-from kvpatch.maintainer.storage import choose_file, series_changes
+from kvpatch.maintainer.overview import overview_changes
+from kvpatch.maintainer.storage import Changes, choose_file, series_changes
 from kvpatch.pins import Pin
 from kvpatch.series import NAME, Patch, parse_patch, read_series, split_name
 from kvpatch.stock import BRANCH, STOCK, commit_series, open_tree
@@ -101,28 +102,36 @@ def export_series(
         patches = _format_commits(git, pin, share)
         changes = series_changes(pin.folder, patches)
         if check:
-            return list(changes)
-        if (
+            return list(changes or overview_changes(pin, git))
+        moved = (
             changes
             and not force
             and _last_sync(git).digest != _digest(read_series(pin))
-        ):
+        )
+        if moved:
             raise KvpatchError(
                 Exit.CONFLICT,
                 f"{pin.folder} has changed since the last import: "
                 "overwrite that change with "
                 f"`kvpatch export --pin {pin.version} --force`",
             )
-        pin.folder.mkdir(exist_ok=True)
-        for path, data in changes.items():
-            if data is None:
-                path.unlink()
-            else:
-                replace_file(path, data)
+        _write(changes)
+        for path in changes:
             if path.parent != pin.folder and path.suffix == ".patch":
                 note(f"other releases keep the old text of {path.stem}, in {path}")
         _mark_synced(git, patches)
-    return list(changes)
+        overview = overview_changes(pin, git)
+        _write(overview)
+    return [*changes, *overview]
+
+
+def _write(changes: Changes) -> None:
+    for path, data in changes.items():
+        if data is None:
+            path.unlink()
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, data)
 
 
 def _format_commits(git: Git, pin: Pin, share: bool) -> list[Patch]:

@@ -122,7 +122,7 @@ def test_a_shared_file_changed_by_a_merge_is_caught(kvpatch, older, home, patche
     fix = patches / "fix-pool.patch"
     fix.write_text(fix.read_text().replace("+b10 = 1", "+b10 = 3"))
     advice = "kvpatch import --pin 1.0.0 && kvpatch export --pin 1.0.0"
-    kvpatch("list", "--pin", "0.8.0").refused(Exit.BAD_SERIES, "series:2", advice)
+    kvpatch("list", "--pin", "0.8.0").refused(Exit.BAD_SERIES, "series:3", advice)
     for command in advice.split("&&"):
         assert kvpatch(*command.split()[1:]).code == Exit.OK
     assert_unchanged_and_clean(kvpatch, home)
@@ -132,7 +132,7 @@ def test_share_gives_up_a_copy(kvpatch, older, patches):
     folder = patches.with_name("v0.8.0")
     (folder / "fix-pool.patch").write_bytes((patches / "fix-pool.patch").read_bytes())
     write(folder, {"series": "../v0.9.0/fix-core.patch\nfix-pool.patch # small\n"})
-    assert kvpatch("export", "--pin", "0.8.0").out == ""
+    assert ".patch" not in kvpatch("export", "--pin", "0.8.0").out
     assert kvpatch("export", "--pin", "0.8.0", "--share").code == Exit.OK
     assert [path.name for path in folder.iterdir()] == ["series"]
     assert (folder / "series").read_text().endswith("  # small\n")

@@ -40,13 +40,30 @@ def test_a_choice_that_makes_no_sense_is_refused(kvpatch, site, options, words):
     assert run.code == Exit.USAGE and words in run.err
 
 
-def test_apply_ends_with_what_to_do_next(kvpatch, site):
+def test_apply_ends_with_what_to_do_next(kvpatch, site, patches):
+    path = patches / "feature.patch"
+    path.write_text(path.read_text().replace("old-both", "swa-fine-hits"))
+    assert "--prefix-match-unit" not in kvpatch("apply", site, "--fixes").out
     run = kvpatch("apply", site)
     assert "Restart vLLM" in run.out and "--prefix-match-unit" in run.out
     assert run.advice("kvpatch check") == ["kvpatch", "check", str(site)]
     with pytest.raises(SystemExit, match="0"):
         kvpatch(*run.advice("kvpatch advise")[1:])
     assert "Restart" not in kvpatch("apply", site).out
+
+
+def test_a_name_that_upstream_fixed_says_so_and_selects_nothing(
+    kvpatch, states, root, patches, next_pin
+):
+    (patches.with_name("v1.1.0") / "series").write_text("fix-core\nfeature\n")
+    only = [root, "--pin", "1.1.0", "--only"]
+    for verb in ("apply", "status"):
+        run = kvpatch(verb, *only, "fix-pool")
+        assert run.code == Exit.OK and "upstream has the fix since 1.1.0" in run.err
+    assert holds(root, code(STOCK))
+    assert kvpatch("apply", *only, "old-pool,fix-core").code == Exit.OK
+    assert kvpatch("revert", *only, "fix-pool").code == Exit.OK
+    assert states(root) == ["applied", "absent"]
 
 
 def test_fixes_on_a_patched_tree_says_how_to_take_features_off(kvpatch, states, root):

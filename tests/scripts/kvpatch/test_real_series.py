@@ -9,8 +9,9 @@ import pytest
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Kind
 from kvpatch.check.verdict import cure_options
+from kvpatch.contents import files_at
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
-from kvpatch.installer.sandbox import files_at, sandbox
+from kvpatch.installer.sandbox import sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Tier, all_pins

@@ -53,8 +53,6 @@ def test_a_replaced_name_selects_its_heirs(kvpatch, patches, site, name, selecte
         pytest.param(PLAIN.replace("\n", "\r\n").encode(), id="CRLF"),
         pytest.param(PLAIN.replace("\n", "\r").encode(), id="CR"),
         pytest.param(PLAIN.encode("utf-8-sig"), id="BOM"),
-        pytest.param(PLAIN.encode("utf-16"), id="UTF-16"),
-        pytest.param(f"# café\n{PLAIN}".encode("cp1252"), id="cp1252 comment"),
         pytest.param(PLAIN.replace("\n", " # why\n\n\t").encode(), id="comments"),
         pytest.param(PLAIN.strip().encode(), id="no last newline"),
         pytest.param(b"./fix-core.patch\nfix-pool\nfeature\n", id="other spellings"),
@@ -63,6 +61,12 @@ def test_a_replaced_name_selects_its_heirs(kvpatch, patches, site, name, selecte
 def test_a_series_file_as_editors_save_it(kvpatch, patches, data):
     (patches / "series").write_bytes(data)
     assert [p["name"] for p in kvpatch("list", "--json").json["patches"]] == NAMES
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused(kvpatch, patches, encoding):
+    (patches / "series").write_text(f"# café\n{PLAIN}", encoding)
+    kvpatch("list").refused(Exit.BAD_SERIES, "series is not UTF-8")
 
 
 def test_a_patch_saved_with_a_bom_applies(kvpatch, patches, site):

@@ -14,9 +14,10 @@ from tiny_vllm import STOCK as TINY
 from tiny_vllm import commit, holds, lines, snapshot
 
 from kvpatch.cli import main
+from kvpatch.contents import files_at
 from kvpatch.errors import Exit
 from kvpatch.git import Git
-from kvpatch.installer.sandbox import files_at, sandbox
+from kvpatch.installer.sandbox import sandbox
 from kvpatch.pins import get_pin
 from kvpatch.series import all_names, read_series
 from kvpatch.stock import STOCK, stock_repo

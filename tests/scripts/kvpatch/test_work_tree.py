@@ -38,7 +38,7 @@ def test_no_series_means_stock(kvpatch, work, patches, site, text):
         (patches / "series").write_text(text)
     assert kvpatch("import").code == Exit.OK
     assert git(work, "rev-parse", "HEAD") == git(work, "rev-parse", "stock")
-    assert kvpatch("export", "--check").code == Exit.OK
+    assert str(patches) not in kvpatch("export", "--check").out
     kvpatch("apply", site).refused(Exit.BAD_SERIES, "lists no patch")
 
 
@@ -84,7 +84,7 @@ def test_a_patch_file_holds_nothing_that_varies(patches):
 
 
 def test_export_adds_and_removes_patches_and_keeps_the_rest(kvpatch, work, patches):
-    series = "# Fixes\nfix-core.patch\nfix-pool.patch  # small\n"
+    series = "### Fixes\n# First\nfix-core.patch\nfix-pool.patch  # small\n"
     write(patches, {"series": series + "feature.patch\n", "draft.patch": "mine\n"})
     git(work, "reset", "--quiet", "--hard", "HEAD^")
     commit(work, "Add\n\nPatch-Name: new", NEW)
