@@ -1,0 +1,149 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""With Mamba blocks of one unit, a reply is reused to its last unit."""
+
+import pytest
+import torch
+
+from tests.v1.core.test_prefix_caching import make_request
+from tests.v1.core.utils import create_scheduler
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import init_none_hash
+from vllm.v1.core.mamba_unit_blocks import lower_mamba_blocks
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+)
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheConfig,
+    KVCacheGroup,
+    MambaSpec,
+)
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.structured_output import StructuredOutputManager
+
+pytestmark = pytest.mark.cpu_test
+
+PAGE, UNIT = 128, 16
+REPLY_TOKEN = 7
+
+
+def make_config(**cache_settings):
+    config = create_scheduler(
+        enable_prefix_caching=True, block_size=PAGE, skip_tokenizer_init=True
+    ).vllm_config
+    settings = {"prefix_match_unit": UNIT, "prefix_cache_retention_interval": 0}
+    vars(config.cache_config).update(settings | cache_settings)
+    return config
+
+
+def make_groups(**mamba_params):
+    full = FullAttentionManager.layer_config(
+        AttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    )
+    mamba = MambaManager.layer_config(
+        MambaSpec(block_size=PAGE, shapes=((1,),), dtypes=(torch.float32,)),
+        enable_prefix_caching=True,
+        **mamba_params,
+    )
+    layers = {"full": full, "mamba": mamba}
+    return [KVCacheGroup.from_layers({name: layers[name]}) for name in layers]
+
+
+def make_scheduler(num_blocks=100, **cache_settings):
+    init_none_hash(sha256)
+    config, groups = make_config(**cache_settings), make_groups()
+    kv_cache_config = KVCacheConfig(
+        num_blocks,
+        [],
+        lower_mamba_blocks(config, groups) or groups,
+        prefix_cache_retention_interval=0,
+    )
+    kv_cache_config.cache_hit_alignment_tokens = UNIT
+    return Scheduler(
+        vllm_config=config,
+        kv_cache_config=kv_cache_config,
+        block_size=PAGE,
+        hash_block_size=UNIT,
+        structured_output_manager=StructuredOutputManager(config),
+    )
+
+
+def add(scheduler, prompt, max_tokens):
+    request = make_request(str(prompt[0]), prompt, UNIT, sha256)
+    request.max_tokens = max_tokens
+    scheduler.add_request(request)
+    return request
+
+
+def drain(scheduler):
+    """Run every request to its end, and return the number of steps."""
+    num_steps = 0
+    while scheduler.requests:
+        output = scheduler.schedule()
+        names = list(output.num_scheduled_tokens)
+        sampled = [
+            [] if scheduler.requests[name].is_prefill_chunk else [REPLY_TOKEN]
+            for name in names
+        ]
+        scheduler.update_from_output(
+            output, ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+        )
+        num_steps += 1
+    return num_steps
+
+
+def hit_after(scheduler, tokens):
+    request = make_request("next", [*tokens, *[9] * PAGE], UNIT, sha256)
+    return scheduler.kv_cache_manager.get_computed_blocks(request)[1]
+
+
+@pytest.mark.parametrize("reply_length", [21, 22, 36, 85, 86, 300])
+def test_reply_is_reused_to_its_last_unit(reply_length):
+    scheduler = make_scheduler()
+    request = add(scheduler, list(range(100, 400)), reply_length)
+    drain(scheduler)
+
+    computed = request.num_tokens - 1
+    assert hit_after(scheduler, request.all_token_ids) == computed // UNIT * UNIT
+
+
+def test_changed_endings_hit_as_with_blocks_of_a_page():
+    hits = []
+    for requested in (None, PAGE):
+        scheduler = make_scheduler(requested_mamba_block_size=requested)
+        request = add(scheduler, list(range(100, 400)), 300)
+        drain(scheduler)
+        tokens = request.all_token_ids
+        hits.append([hit_after(scheduler, tokens[:end]) for end in (280, 590)])
+
+    assert hits == [[256, 512], [256, 512]]
+
+
+def test_long_reply_leaves_two_states():
+    scheduler = make_scheduler()
+    add(scheduler, list(range(100, 400)), 600)
+    drain(scheduler)
+
+    blocks = scheduler.kv_cache_manager.block_pool.blocks
+    positions = {block.block_hash_num_tokens for block in blocks} - {None}
+    assert positions == {288, *range(PAGE, 900, PAGE)}
+
+
+@pytest.mark.parametrize(
+    ("cache_settings", "mamba_params"),
+    [
+        ({"prefix_match_unit": None}, {}),
+        ({"prefix_match_unit": 48}, {}),
+        ({"requested_mamba_block_size": PAGE}, {}),
+        ({"prefix_cache_retention_interval": None}, {}),
+        ({"use_replayssm": True}, {}),
+        ({}, {"prefill_checkpoint_alignment": 64}),
+        ({}, {"prefill_chunk_alignment": 64}),
+    ],
+)
+def test_block_stays_where_the_unit_is_unsafe(cache_settings, mamba_params):
+    config, groups = make_config(**cache_settings), make_groups(**mamba_params)
+    assert lower_mamba_blocks(config, groups) is None
