@@ -1,24 +1,18 @@
 """Run the probes in the target's interpreter, and read what they found."""
 
-import json
 import os
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from kvpatch import interpreter
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Kind, Probe, Result
-from kvpatch.check.runner import SCHEDULER_VARIABLE
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import all_pins
 from kvpatch.series import all_names, named, read_series
 from kvpatch.target import Target
 
 TIMEOUT_SECONDS = 600
-_ENDLESS_SECONDS = 1_000_000
 _ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
 
 
@@ -63,32 +57,22 @@ def run_probes(
 ) -> list[Finding]:
     # vLLM's own variables, such as a retention interval, would change the answers.
     env = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_")}
-    env[SCHEDULER_VARIABLE] = scheduler_cls or ""
-    if path := env.get("PYTHONPATH"):  # The probes run in another folder.
-        env["PYTHONPATH"] = os.pathsep.join(
-            map(os.path.abspath, path.split(os.pathsep))
-        )
-    with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
-        report = Path(folder, "report")
-        report.touch()
-        names = [probe.name for probe in probes]
-        main = "kvpatch.check.runner.main"
-        try:
-            result = subprocess.run(
-                interpreter.command(target.python, main, target.root, report, *names),
-                cwd=folder,
-                env=env | interpreter.ENVIRONMENT | _ENVIRONMENT,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=timeout if timeout < _ENDLESS_SECONDS else None,
-            )
-            last = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
-            why = ": ".join([f"Python exited with status {result.returncode}", *last])
-        except subprocess.TimeoutExpired:
-            why = f"no answer within {timeout:g} s"
-        # The last piece is empty, or a line that a crash cut short.
-        rows = map(json.loads, report.read_text().split("\n")[:-1])
-    answers = {name: (Result(answer), detail) for name, answer, detail in rows}
+    replies = interpreter.answers(
+        target.python,
+        "kvpatch.check.runner.run",
+        str(target.root),
+        [probe.name for probe in probes],
+        scheduler_cls,
+        environment=env | _ENVIRONMENT,
+        timeout=timeout,
+        quiet=True,
+    )
+    answers, why = {}, ""
+    try:
+        for name, result, detail in replies:
+            answers[name] = result, detail
+    except KvpatchError as error:
+        why = str(error)
     return [Finding(p, *answers.get(p.name, (Result.UNKNOWN, why))) for p in probes]
 
 
