@@ -27,6 +27,7 @@ from kvpatch.check.probes.subject import (
 )
 from kvpatch.series import Severity
 from kvpatch.sim import Group, Stalled, traits
+from kvpatch.sim.capabilities import managers
 
 
 @probe(Kind.FAULT, "same-step-page-copy", needs=(CACHING, PARTIAL), incidental=(MAMBA,))
@@ -287,6 +288,37 @@ def lookahead_stall() -> Seen:
     with crash(Stalled, IndexError) as crashed:
         engine.run(range(1000, 1065))
     return crashed.seen
+
+
+@probe(Kind.FAULT, "prompt-end-lookahead", needs=(MAMBA,))
+def aligned_chunk_stall() -> Seen:
+    """With batch invariance, a Mamba prompt that ends one token past a block never
+    finishes."""
+    if not traits.aligned_prefill_chunks:
+        return False, "this vLLM does not align prefill chunks"
+    engine = Subject(
+        full(128),
+        mamba(128),
+        mamba_checkpoints=True,
+        prefill_chunk_alignment=16,
+        max_batched_tokens=1024,
+    )
+    with crash(Stalled) as crashed:
+        engine.run(range(1025))
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "exported-state-grid", needs=(MAMBA,), incidental=(WINDOW, PARTIAL))
+def export_off_grid() -> Seen:
+    """Under dense retention, Mamba exports a state where no hit can end, beside a
+    group with larger blocks."""
+    if not hasattr(managers().MambaManager, "_select_prefill_checkpoint"):
+        return False, "this vLLM does not choose among states to export"
+    groups = full(32), mamba(32), sliding(64, 64)
+    engine = Subject(*groups, mamba_checkpoints=True, retention=DENSE)
+    engine.run(range(250))
+    hit = engine.lookup(range(250))
+    return hit < 192, f"a resend hits {hit} of 192 tokens"
 
 
 @probe(Kind.FAULT, "chunked-local-block-size", needs=(CHUNKED,))

@@ -4,6 +4,7 @@ A plan may always be refused with a ValueError, unless the probe says otherwise.
 """
 
 import inspect
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,7 @@ from kvpatch.check.probes.needs import (
     CHUNKED,
     DCP,
     DRAFT_KV,
+    HYBRID,
     MLA,
     NO_HYBRID_MANAGER,
     QUANTIZED,
@@ -18,10 +20,10 @@ from kvpatch.check.probes.needs import (
 )
 from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
 from kvpatch.check.probes.specs import attention, fp8, full, plan, sliding
-from kvpatch.sim import Layout, Simulator
-from kvpatch.sim.capabilities import interface, planner, vllm
+from kvpatch.sim import Layout, Simulator, startup
+from kvpatch.sim.capabilities import has_field, interface, planner, vllm
 from kvpatch.sim.config import make_config
-from kvpatch.sim.layers import spec_of, specs_in
+from kvpatch.sim.layers import spec_class, spec_of, specs_in
 from kvpatch.sim.startup import scheduler_cache
 
 _DEEPSEEK: dict[str, Any] = {
@@ -130,6 +132,55 @@ def stale_page_padding() -> Seen:
         specs = specs_in(*plan(layers)).values()
         short = [s for s in specs if s.page_size_bytes < s.real_page_size_bytes]
         return bool(short), f"{len(short)} pages are smaller than their content"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "safe-page-unification", needs=(CHUNKED,), incidental=(WINDOW,))
+def unified_block_splits_chunk() -> Seen:
+    """Unifying page sizes gives Llama-4 a block that doesn't divide its attention
+    chunk."""
+    _can_plan()
+    layers = {"local": attention("chunked", 16, 8192), "full": full(16, num_kv_heads=3)}
+    with crash(AssertionError, refusal=NotImplementedError) as crashed:
+        block = specs_in(*plan(layers))["local"].block_size
+        return 8192 % block != 0, f"chunks of 8192 get blocks of {block}"
+    return crashed.seen
+
+
+@probe(Kind.FAULT, "primary-dtype-page", needs=(QUANTIZED,))
+def page_sized_by_first_layer() -> Seen:
+    """The quantized page is sized by the first layer's backend, though that layer is
+    skipped from quantization, so up to half of the cache is padding."""
+    platform = vllm("platforms.interface").Platform
+    layer_cls = vllm("model_executor.layers.attention").Attention
+    layers = {}
+    for dtype in ("auto", "fp8"):
+        layers[dtype] = layer = layer_cls.__new__(layer_cls)
+        backend = SimpleNamespace(is_ssm=lambda: False, dtype=dtype)
+        vars(layer).update(kv_cache_dtype=dtype, attn_backend=backend)
+    config = SimpleNamespace(
+        cache_config=SimpleNamespace(cache_dtype="fp8"),
+        compilation_config=SimpleNamespace(static_forward_context=layers),
+    )
+    if hasattr(platform, "_find_non_ssm_backends"):
+        first = platform._find_non_ssm_backends(config)[0].dtype
+    else:
+        first = platform._find_non_ssm_backend(config).dtype
+    return first != "fp8", f"an fp8 page is sized by the {first} layer's backend"
+
+
+@probe(Kind.FAULT, "overlapping-pages", needs=(HYBRID,), incidental=(WINDOW,))
+def overlaid_strides() -> Seen:
+    """Layers with equal pages but unequal block strides share bytes across blocks."""
+    if not has_field(spec_class("full"), "block_stride_alignment"):
+        return False, "this vLLM's layers have no stride of their own"
+    layers = {"full": full(16, block_stride_alignment=656), "sliding": sliding(16, 128)}
+    config = make_config(Layout((), max_model_len=1024))
+    config.scheduler_config.disable_hybrid_kv_cache_manager = False
+    with crash(refusal=ValueError) as crashed:
+        tensors = startup.plan(config, [layers], 1 << 24).workers[0].kv_cache_tensors
+        strides = sorted({tensor.block_stride for tensor in tensors})
+        return len(strides) > 1, f"one region has block strides of {strides}"
     return crashed.seen
 
 
