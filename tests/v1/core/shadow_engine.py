@@ -13,7 +13,7 @@ from shadow_checks import (
 )
 from shadow_connector import OffloadConnector, StoreTransfers
 from shadow_offload import OffloadTransfers
-from shadow_worker import VOCAB, Sequence, ShadowWorker, admitted
+from shadow_worker import VOCAB, Sequence, ShadowWorker, WrongKV, admitted
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
@@ -54,12 +54,14 @@ def images_in(prompt):
         offset += length
 
 
-def reply(prompt, length, seed=0):
+def reply(prompt, length, seed=0, stops_early=False):
     """What the shadow worker will answer."""
     seq = Sequence("", [], 0, seed=seed)
     seq.extend(placeholders(prompt))
     for _ in range(length):
         seq.sample()
+        if stops_early and seq.tokens[-1] in STOP_TOKENS:
+            break
     return seq.tokens[len(prompt) :]
 
 
@@ -95,21 +97,27 @@ class ShadowEngine(Simulator):
         self.trace = []
         self.schedule, self.scheduler.schedule = self.scheduler.schedule, self.observe
 
-    def add(
-        self, prompt, max_tokens=1, offer=None, stops_early=False, seed=0, **extra_args
+    def new_request(
+        self, prompt, max_tokens=1, stops_early=False, seed=0, fields=None, **extra_args
     ):
+        """`fields` are Request's."""
         sampling = {
             "stop_token_ids": list(STOP_TOKENS) * stops_early,
             "seed": seed,
             "extra_args": extra_args or None,
         }
-        request = self.request(
+        return self.request(
             placeholders(prompt),
             max_tokens,
             sampling=sampling,
             mm_features=list(images_in(prompt)) if min(prompt) < 0 else None,
             priority=-len(self.requests),  # A newcomer displaces the rest.
+            **fields or {},
         )
+
+    def add(self, prompt, max_tokens=1, offer=None, name=None, **arguments):
+        request = self.new_request(prompt, max_tokens, **arguments)
+        request.request_id = name or request.request_id
         self.requests[request.request_id] = request
         self.every_request.append(request)
         if offer:
@@ -208,18 +216,38 @@ class ShadowEngine(Simulator):
         self.drain()
         return [self.hits[request.request_id] for request in requests]
 
-    def stream(self, prompts, max_tokens):
-        """Runs a streaming-input session, and returns its tokens after each input."""
-        updates = [self.request(p, max_tokens, resumable=True) for p in prompts]
-        session, turns = updates[0], []
-        self.requests[session.request_id] = session
+    def feed(self, name, prompt, max_tokens=1, **arguments):
+        """Opens a streaming-input session, or sends it one more input."""
+        arguments["fields"] = {"resumable": True}
+        if name not in self.requests:
+            return self.add(prompt, max_tokens, name=name, **arguments)
+        update = self.new_request(prompt, max_tokens, **arguments)
+        update.request_id = name
+        self.scheduler.add_request(update)
+        return self.requests[name]
+
+    def await_input(self, name, tokens=None):
+        """Runs until a session has answered every input. It should hold `tokens`."""
+        session = self.requests[name]
         paused = RequestStatus.WAITING_FOR_STREAMING_REQ
-        for update in updates:
-            update.request_id = session.request_id
-            self.scheduler.add_request(update)
-            self.drain(until=lambda: session.status == paused)
+        self.drain(until=lambda: session.status == paused)
+        if tokens and list(session.all_token_ids) != tokens:
+            raise WrongKV(f"session {name} holds other tokens than its turns give")
+
+    def close(self, name):
+        """Ends a session as its client does: after the inputs that it has sent."""
+        last = self.new_request([0])
+        last.request_id = name
+        self.scheduler.add_request(last)
+
+    def stream(self, prompts, max_tokens, **arguments):
+        """Runs a streaming-input session, and returns its tokens after each input."""
+        name, turns = next(self._names), []
+        for prompt in prompts:
+            session = self.feed(name, prompt, max_tokens, **arguments)
+            self.await_input(name)
             turns.append(list(session.all_token_ids))
-        self.abort(session)
+        self.close(name)
         return turns
 
     def chat(self, prompt, max_tokens):

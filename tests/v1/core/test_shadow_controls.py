@@ -29,10 +29,13 @@ WINDOWED = Group("full", 32), Group("swa", 32, 64)
 
 
 def test_worker_notices_a_copy_of_an_unwritten_page(monkeypatch):
-    monkeypatch.setattr(
-        SingleTypeKVCacheManager, "hit_awaits_this_step", lambda *args: False
-    )
     engine = ShadowEngine(Layout(WINDOWED, 4))
+    if hasattr(engine.pool, "is_block_unmaterialized"):
+        engine.pool.is_block_unmaterialized = lambda block: False
+    else:
+        monkeypatch.setattr(
+            SingleTypeKVCacheManager, "hit_awaits_this_step", lambda *args: False
+        )
     engine.verify = lambda *_: None  # Only the worker's own checks.
     with pytest.raises(WrongKV, match="reads wrong KV"):
         engine.burst([text(50)] * 2)
