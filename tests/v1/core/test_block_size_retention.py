@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import nvfp4_kv_cache_full_dim
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
+from kvpatch.sim import traits
 from kvpatch.sim.layers import layer, spec_of
 from kvpatch.sim.startup import retention
 
@@ -19,6 +20,7 @@ from kvpatch.sim.startup import retention
 BYTES_PER_TOKEN = {"auto": 256, "fp8": 128, "nvfp4": 72}
 MEMORY = 1 << 28
 MAX_MODEL_LEN = 32768
+SETTING = "interval" if traits.mamba_intervals else "batch"
 
 
 class Backend(AttentionBackend):
@@ -49,6 +51,11 @@ def aligned(state=816, dtype="auto", option=True, block=None, **options):
     with retention(config):
         Platform._align_hybrid_block_size(config, Backend)
     return config
+
+
+def fitted_to(tokens, **options):
+    """Aligned to the retention interval, or to the batch where Mamba takes none."""
+    return aligned(**{SETTING: tokens}, **options)
 
 
 def plan(config, drafter=False):
@@ -89,7 +96,7 @@ def advised(refusal):
     [(1, 816, 1024), (2, 816, 1024), (4, 816, 1024), (8, 496, 512), (1, 3584, 4096)],
 )
 def test_page_scheduler_block_and_capacity(dtype, dcp, state, page):
-    config = aligned(state, dtype, interval=4096, dcp=dcp)
+    config = fitted_to(4096, state=state, dtype=dtype, dcp=dcp)
     page_bytes = page * BYTES_PER_TOKEN[dtype]
     assert config.cache_config.block_size == page
     assert config.cache_config.mamba_page_size_padded == page_bytes
@@ -117,19 +124,19 @@ def works(interval, dcp):
 @pytest.mark.parametrize("interval", [1, 816, 4080, 4096, 4098, 4150, 6144, 8192])
 def test_the_smallest_page_or_the_nearest_interval(interval, dcp):
     if pages := works(interval, dcp):
-        assert aligned(interval=interval, dcp=dcp).cache_config.block_size == pages[0]
+        assert fitted_to(interval, dcp=dcp).cache_config.block_size == pages[0]
         return
     with pytest.raises(ValueError) as refusal:
-        aligned(interval=interval, dcp=dcp)
+        fitted_to(interval, dcp=dcp)
     nearest = advised(refusal)
     gap = abs(nearest - interval)
     closer = range(max(interval - gap + 1, 1), interval + gap)
     assert not any(works(other, dcp) for other in closer if other % 16 == 0)
-    assert nearest % plan(aligned(interval=nearest, dcp=dcp)).scheduler_block == 0
+    assert nearest % plan(fitted_to(nearest, dcp=dcp)).scheduler_block == 0
 
 
 def test_an_explicit_block_size_wins():
-    assert aligned(interval=4096, block=2048).cache_config.block_size == 2048
+    assert fitted_to(4096, block=2048).cache_config.block_size == 2048
 
 
 @pytest.mark.parametrize(
@@ -142,17 +149,17 @@ def test_an_explicit_block_size_wins():
 )
 def test_an_explicit_block_size_is_validated(block, dcp, cause):
     with pytest.raises(ValueError, match=cause):
-        aligned(interval=4096, block=block, dcp=dcp)
+        fitted_to(4096, block=block, dcp=dcp)
 
 
 def test_the_page_and_its_padding_are_logged(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     with caplog.at_level(logging.INFO, "vllm"):
-        aligned(interval=4096)
+        fitted_to(4096)
     assert re.search(r"Block size 1024 .* 816, .* 25\.49%", caplog.text)
 
 
-@pytest.mark.parametrize("setting", ["interval", "batch"])
+@pytest.mark.parametrize("setting", sorted({SETTING, "batch"}))
 def test_a_drafter_that_doubles_the_scheduler_block_is_caught(setting):
     with pytest.raises(ValueError, match=r"\(8192\) after grouping.*draft") as refusal:
         plan(aligned(dcp=4, **{setting: 4096}), drafter=True)
@@ -160,9 +167,13 @@ def test_a_drafter_that_doubles_the_scheduler_block_is_caught(setting):
     assert plan(config, drafter=True).scheduler_block == 8192
 
 
-def test_without_the_option_the_page_stays_and_the_error_advises():
+def test_without_the_option_the_page_stays():
+    assert plan(aligned(option=False)).scheduler_block == 816
+
+
+@pytest.mark.skipif(not traits.mamba_intervals, reason="Mamba takes no interval")
+def test_without_the_option_a_refused_interval_comes_with_advice():
     config = aligned(option=False, interval=4096)
-    assert config.cache_config.block_size == 816
     with pytest.raises(ValueError, match="--align-block-size-to-retention") as refusal:
         plan(config)
     assert advised(refusal) == 4080

@@ -1,12 +1,15 @@
 """The layouts of real models get the plan that one would work out by hand."""
 
 import dataclasses
+from typing import get_args
 
 import planning
 import pytest
 import torch
 from planning_rule import check_plan
-from vllm.v1.kv_cache_interface import KVQuantMode
+from vllm.config.cache import CacheConfig, CacheDType
+from vllm.utils.torch_utils import nvfp4_kv_cache_full_dim
+from vllm.v1.kv_cache_interface import KVQuantMode, get_kv_quant_mode
 
 from kvpatch.sim.layers import compression_field, layer, spec_class, spec_of, specs_in
 
@@ -107,3 +110,58 @@ def test_a_full_layer_keeps_its_blocks_beside_reference_window_layers():
     managers = plan.manager.coordinator.single_type_managers
     (manager,) = (m for m, ns in zip(managers, names, strict=True) if "draft" in ns)
     assert type(manager).__name__ == "FullAttentionManager"
+
+
+def recipe_layers(recipe, window_block):
+    """Full layers in NVFP4 and windows in FP8, as the recipe's layers report them."""
+    cache = CacheConfig(cache_dtype=recipe)
+    nvfp4 = {
+        "dtype": torch.uint8,
+        "kv_quant_mode": get_kv_quant_mode(cache.cache_dtype),
+        "state_content_bytes": 2 * nvfp4_kv_cache_full_dim(64),
+    }
+    fp8 = FP8 | {"kv_quant_mode": get_kv_quant_mode(cache.sliding_window_cache_dtype)}
+    full = attention("full", 64, nvfp4)
+    padded = {"page_size_padded": spec_of(full).page_size_bytes}
+    window = attention("swa", window_block, fp8, **padded)
+    return {"swa.0": window, "full.0": full, "swa.1": window, "full.1": full}
+
+
+def modes(specs):
+    return {name: spec.kv_quant_mode for name, spec in specs.items()}
+
+
+# The releases before the recipes have none of these tests.
+RECIPES = [name for name in get_args(CacheDType) if name.endswith("_swa_fp8")]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("window_block", [16, 32])
+class TestRecipes:
+    def test_merged_specs_keep_each_kv_quant_mode(self, recipe, window_block):
+        layers = recipe_layers(recipe, window_block)
+        plan, specs = planned(layers)
+        assert specs == {name: spec_of(one) for name, one in layers.items()}
+        assert len(set(modes(specs).values())) == 2
+        assert [plan.serve(1000), plan.serve(1000)] == [0, 960]
+
+    def test_a_promoted_window_stays_fp8_in_a_page_that_holds_it(
+        self, recipe, window_block
+    ):
+        layers = recipe_layers(recipe, window_block)
+        plan, specs = planned(layers, hybrid=False)
+        assert modes(specs) == modes({n: spec_of(one) for n, one in layers.items()})
+        assert (specs["swa.0"].block_size, specs["swa.0"].page_size_bytes) == (
+            64,
+            65536,
+        )
+        assert [plan.serve(1000), plan.serve(1000)] == [0, 960]
+
+    def test_pages_unify_with_a_bf16_drafter(self, recipe, window_block):
+        layers = recipe_layers(recipe, window_block)
+        layers["draft"] = attention("full", 64, BF16)
+        plan, specs = planned(layers)
+        assert modes(specs) == modes({n: spec_of(one) for n, one in layers.items()})
+        assert {spec.page_size_bytes for spec in specs.values()} == {131072}
+        assert specs["swa.0"].block_size == 128
+        assert [plan.serve(1000), plan.serve(1000)] == [0, 896]

@@ -32,6 +32,7 @@ VALUES = {
 # The layer's kind, the engine's config and `draw_layer` decide these.
 NOT_DRAWN = {
     "attention_chunk_size",
+    "component_specs",
     "dcp_sharded",
     "extra_retained_tokens",
     "mamba_cache_mode",
