@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -10,9 +11,12 @@ import pytest
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from kvpatch.pins import all_pins, get_pin
-from kvpatch.series import read_series
+from kvpatch.series import all_names, read_series
 from rig import environment, overlay, trees
 from rig.paths import ROOT
+
+LIBRARIES = "torch", "transformers"
+NEED_VLLM = [ROOT / "tests/v1"]
 
 
 def chosen_tree():
@@ -27,11 +31,15 @@ def chosen_tree():
 
 TREE = chosen_tree()
 USERS_ENVIRONMENT = dict(os.environ)
-environment.activate(TREE)
+HAS_VLLM = (TREE / "vllm/__init__.py").exists() and all(map(find_spec, LIBRARIES))
+if HAS_VLLM:
+    environment.activate(TREE)
 
 
 def pytest_ignore_collect(collection_path):
     """The tests that the series adds run inside vLLM's tree."""
+    if collection_path in NEED_VLLM and not HAS_VLLM:
+        return True
     if collection_path.suffix == ".py":
         return collection_path.read_bytes().startswith(b"# SPDX-") or None
 
@@ -45,17 +53,18 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
+def needs_vllm(item):
+    return "tree" in item.fixturenames or item.get_closest_marker("needs_vllm")
+
+
 def pytest_collection_modifyitems(items):
     """A test marked `patch(NAME)` belongs to the pins whose series has that patch."""
+    if not HAS_VLLM:
+        items[:] = [item for item in items if not needs_vllm(item)]
     marks = {item: mark for item in items if (mark := item.get_closest_marker("patch"))}
     if not marks:
         return
-    series = {
-        pin: {
-            name for patch in read_series(pin) for name in (patch.name, *patch.replaces)
-        }
-        for pin in all_pins()
-    }
+    series = {pin: all_names(read_series(pin)) for pin in all_pins()}
     names = {mark.args[0] for mark in marks.values()}
     if unknown := names.difference(*series.values()):
         raise pytest.UsageError(f"no series has the patch {min(unknown)}")
@@ -64,7 +73,15 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_report_header():
-    return f"vLLM tree: {TREE}"
+    return f"vLLM tree: {TREE if HAS_VLLM else 'none'}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not HAS_VLLM:
+        terminalreporter.write_line(
+            "Only the tests that need no vLLM ran. `scripts/test` sets vLLM up, and "
+            "runs the rest."
+        )
 
 
 @pytest.fixture(scope="session")
@@ -79,4 +96,5 @@ def users_environment():
 
 
 def pytest_sessionfinish():
-    overlay.assert_tree()
+    if HAS_VLLM:
+        overlay.assert_tree()

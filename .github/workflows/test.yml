@@ -13,8 +13,8 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # The matrix comes from patches/pins: the default run, the slow tests, and
-  # each fixes-only release.
+  # The matrix comes from patches/pins: the main pin, its slow tests, and each
+  # other release.
   plan:
     runs-on: ubuntu-24.04
     outputs:
@@ -23,7 +23,7 @@ jobs:
       - uses: actions/checkout@v4
       - id: pins
         run: |
-          options=$(awk '/^[0-9]/ && $3 == "fixes" { printf ", \"--pin %s\"", $1 }' patches/pins)
+          options=$(awk '/^[0-9]/ && seen++ { printf ", \"--pin %s\"", $1 }' patches/pins)
           echo "options=[\"\", \"--slow\"$options]" >> "$GITHUB_OUTPUT"
 
   test:

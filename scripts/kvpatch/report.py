@@ -4,10 +4,12 @@ import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvpatch.errors import Exit
-from kvpatch.target import Target
+
+if TYPE_CHECKING:  # scripts/test loads this before `packaging` is installed.
+    from kvpatch.target import Target
 
 Rows = Sequence[Sequence[str]]
 
@@ -50,7 +52,7 @@ def markdown(
     return [f"| {' | '.join(row)} |" for row in table]
 
 
-def about(target: Target) -> dict[str, Any]:
+def about(target: "Target") -> dict[str, Any]:
     return {
         "path": str(target.root),
         "kind": "checkout" if target.is_checkout else "install",
@@ -67,6 +69,6 @@ def command_for(args: Namespace, verb: str, *options: str) -> str:
     return shlex.join([*words, *options])
 
 
-def title(target: Target) -> str:
+def title(target: "Target") -> str:
     place = "the git checkout " if target.is_checkout else ""
     return f"vLLM {target.version() or '(version unknown)'} in {place}{target.root}"

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import locked
-from kvpatch.pins import get_pin
+from kvpatch.pins import pins_by_age
 from rig.paths import SCRIPTS, bytecode_dir, cache_dir
 
 OLDEST_PYTHON = (3, 11)
@@ -29,7 +29,7 @@ def enter() -> None:
     """Run this script again inside the environment, setting that up if need be."""
     venv = cache_dir() / "venv"
     stamp = venv / "kvpatch-stamp"
-    recipe = repr((TORCH, get_pin().sha256, REQUIREMENTS.read_text()))
+    recipe = repr((TORCH, pins_by_age()[-1].sha256, REQUIREMENTS.read_text()))
     digest = hashlib.sha256(recipe.encode()).hexdigest()
 
     def ready() -> bool:
@@ -105,18 +105,18 @@ def _install(venv: Path) -> None:
 def _extract_vllm_requirements(venv: Path) -> Path:
     fetch = (
         f"import sys; sys.path.insert(0, {str(SCRIPTS)!r}); from rig import bootstrap;"
-        "bootstrap._write_vllm_requirements(sys.argv[1])"
+        "bootstrap.write_vllm_requirements(sys.argv[1])"
     )
     target = venv / "vllm-requirements.txt"
     _run(_python(venv), "-c", fetch, target)
     return target
 
 
-def _write_vllm_requirements(target: str) -> None:
+def write_vllm_requirements(target: str) -> None:
     """Runs inside the environment, which has what a download needs."""
     from kvpatch.fetch import sdist_path
 
-    pin = get_pin()
+    pin = pins_by_age()[-1]
     try:
         sdist = sdist_path(pin)
     except KvpatchError as error:

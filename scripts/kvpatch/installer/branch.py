@@ -114,12 +114,12 @@ class Branch:
         )
         return result.stdout.decode(errors="surrogateescape").rsplit(" ", 2)[0] or None
 
-    def _signoff_line(self) -> str:
+    def _require_identity(self) -> str:
         if identity := self._identity():
-            return f"Signed-off-by: {identity}"
+            return identity
         raise KvpatchError(
             Exit.USAGE,
-            "--signoff needs your name: set user.name and user.email with `git config`",
+            "this needs your name: set user.name and user.email with `git config`",
         )
 
     def _commit(

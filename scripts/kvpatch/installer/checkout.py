@@ -96,7 +96,7 @@ class Checkout(Branch):
         what_fits: bool = False,
     ) -> Outcome:
         self._prepare(dry_run)
-        sign = self._signoff_line() if signoff else ""
+        sign = f"Signed-off-by: {self._require_identity()}" if signoff else ""
         with self._sandbox(pin, series) as box:
             tree = self._store(box, self.head)
             drift = Drift(self.target, series) if what_fits else None
@@ -106,11 +106,9 @@ class Checkout(Branch):
             misfits = plan.having(State.CONFLICTING)
             if misfits and (plan.nothing_fits or not what_fits):
                 raise self._conflict(box, plan, dry_run)
-            steps = []
-            for verdict in plan.having(State.ABSENT):
-                message = verdict.patch.message_with(sign)
-                steps.append((message, box.changes(tree, verdict.tree)))
-                tree = verdict.tree
+            steps = [
+                (p.message_with(sign), files) for p, files in plan.steps(box, tree)
+            ]
         files = sorted({path for _, changes in steps for path in changes})
         self._require_room(files)
         if steps and not dry_run:
@@ -124,7 +122,7 @@ class Checkout(Branch):
             [*plan.found, *new],
             plan.reasons,
             plan.names(State.FIXED),
-            sorted({path for v in plan.having(State.ABSENT) for path in v.without}),
+            plan.files_left_out,
         )
 
     def _conflict(self, box: Sandbox, plan: Survey, dry_run: bool) -> KvpatchError:

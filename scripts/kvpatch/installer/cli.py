@@ -1,4 +1,4 @@
-"""The command lines of `list`, `apply`, `status` and `revert`."""
+"""The command lines of the commands that read or change a vLLM."""
 
 from kvpatch.command import Command, Commands
 from kvpatch.installer import commands
@@ -64,3 +64,16 @@ def declare(parser: Commands) -> None:
     command.names("--only", "only this patch, which none that stays may require")
     command.flag("--dry-run", "check everything and write nothing")
     command.flag("--force", "install: discard edits made to patched files")
+
+    command = parser.add(
+        "propose",
+        commands.propose,
+        "put a patch on a new branch of your fork, for a pull request",
+        "The branch starts at HEAD, and gets the patch and those that it requires. You "
+        "are their author, and their messages lose this project's trailers.",
+    )
+    command.add_argument("name", metavar="NAME", help="the patch")
+    command.target()
+    command.pin("use the series for this release (default: the nearest to the fork)")
+    command.add_argument("--branch", help="the new branch (default: NAME)")
+    command.flag("--signoff", "add your Signed-off-by to each commit")

@@ -14,10 +14,11 @@ from kvpatch.installer.choice import choose, still_carried
 from kvpatch.installer.install import Install
 from kvpatch.installer.outcome import Outcome
 from kvpatch.installer.pinning import better_series, choose_pin
+from kvpatch.installer.proposal import Proposal
 from kvpatch.installer.survey import Misfit, State
-from kvpatch.pins import Pin, Tier, all_pins, get_pin
+from kvpatch.pins import Pin, Tier, all_pins, get_pin, nearest_pin
 from kvpatch.report import Report, about, columns, command_for, title
-from kvpatch.series import Patch, Severity, read_series, require_series
+from kvpatch.series import Patch, Severity, name_of, read_series, require_series
 from kvpatch.target import Target, find_target
 
 _FOR_THE_UNIT = {"swa-fine-hits", "attention-only-match-unit"}
@@ -257,6 +258,34 @@ def _outcome_report(
         [title(target), *columns(rows), summary],
         {**about(target), **fields, "files": outcome.files, "dry_run": dry_run},
     )
+
+
+def propose(args: Namespace) -> Report:
+    target = find_target(args.path, args.python)
+    if not target.is_checkout:
+        raise KvpatchError(
+            Exit.USAGE, f"{target.root} is not a git checkout: give your fork's PATH"
+        )
+    pin = get_pin(args.pin) if args.pin else nearest_pin(target.version())
+    series = require_series(pin)
+    wanted = choose(pin, series, [args.name], fixes=False, skip=())
+    branch = args.branch or name_of(args.name)
+    with locked(target.package):
+        outcome = Proposal(target).start(branch, pin, series, wanted, args.signoff)
+    rows = [("already there", name) for name in outcome.unchanged]
+    rows += [(State.FIXED.value, name) for name in outcome.fixed_upstream]
+    rows += [("committed", name) for name in outcome.changed]
+    rows += [("left out", path) for path in outcome.files_left_out]
+    end = "This vLLM needs no such change, so there is no branch."
+    if outcome.changed:
+        end = f"You are on the branch {branch}. Review and test it before you send it."
+    fields = {
+        "pin": pin.version,
+        "branch": branch if outcome.changed else None,
+        "committed": outcome.changed,
+        "files_left_out": outcome.files_left_out,
+    }
+    return Report([title(target), *columns(rows), end], about(target) | fields)
 
 
 def status(args: Namespace) -> Report:

@@ -1,9 +1,10 @@
 """Judge by content which patches a tree has, and work out how to add the rest."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from kvpatch.contents import Files
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.installer.drift import Drift
 from kvpatch.installer.sandbox import Sandbox
@@ -46,6 +47,16 @@ class Survey:
     def reasons(self) -> dict[str, str]:
         """Why each patch that conflicts does."""
         return {v.patch.name: v.detail for v in self.having(State.CONFLICTING)}
+
+    @property
+    def files_left_out(self) -> list[str]:
+        return sorted({path for v in self.having(State.ABSENT) for path in v.without})
+
+    def steps(self, box: Sandbox, start: str) -> Iterator[tuple[Patch, Files]]:
+        """Yield each patch that is to go in, and the files that it changes."""
+        for verdict in self.having(State.ABSENT):
+            yield verdict.patch, box.changes(start, verdict.tree)
+            start = verdict.tree
 
     @property
     def skip_option(self) -> str:

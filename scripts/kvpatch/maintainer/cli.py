@@ -56,8 +56,9 @@ def declare(parser: Commands) -> None:
         "rebase",
         commands.rebase,
         "start a new pin from an existing series",
-        "Says which patches the new release no longer needs, then runs git rebase in "
-        ".work/v<VERSION>. After a conflict, finish the rebase there and export.",
+        "Says which patches the new release no longer needs, by their probes and their "
+        "tests, then runs git rebase in .work/v<VERSION>. After a conflict, finish the "
+        "rebase there and export.",
     )
     command.pin("the series to start from (default: the main pin)")
     command.add_argument("version", metavar="VERSION", help="the new vLLM release")

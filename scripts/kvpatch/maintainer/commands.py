@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from kvpatch.check.probes.registry import Result
-from kvpatch.check.run import needless_patches, run_probes, select_probes
+from kvpatch.check.run import run_probes, select_probes
 from kvpatch.errors import Exit, note
 from kvpatch.fetch import sdist_path
 from kvpatch.maintainer.backport import Step, backport_patches, run_tests
+from kvpatch.maintainer.needless import Need, needs
 from kvpatch.maintainer.rebase import rebase_series, start_pin
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import get_pin
@@ -34,23 +34,17 @@ def export(args: Namespace) -> Report:
 
 def rebase(args: Namespace) -> Report:
     old = get_pin(args.pin)
-    names = [patch.name for patch in require_series(old)]
+    require_series(old)
     new = start_pin(old, args.version, args.sha256)
     tree = new.work_tree
     note(f"running the probes on stock {new.version}")
     findings = run_probes(find_target(tree, args.python), select_probes(()))
-    needless = [name for name in names if name in needless_patches(findings)]
-    judged = {
-        name
-        for finding in findings
-        if finding.result is not Result.UNKNOWN and not finding.as_patched
-        for name in finding.probe.patches
-    }
-    unknown = [name for name in names if name not in {*needless, *judged}]
+    verdicts = needs(old, new, findings)
+    having = {need: [n for n in verdicts if verdicts[n] is need] for need in Need}
     result = rebase_series(old, new)
 
-    rows = [("no longer needed", name) for name in needless]
-    rows += [("check can't tell", name) for name in unknown]
+    told = [need for need in Need if need is not Need.NEEDED]
+    rows = [(need.value, name) for need in told for name in having[need]]
     rows += [("dropped (already upstream)", name) for name in result.dropped]
     lines = columns(rows)
     if result.stopped_at:
@@ -62,11 +56,16 @@ def rebase(args: Namespace) -> Report:
     else:
         export_series(new)
         lines.append(f"Wrote {new.folder}.")
+    lines.append(
+        "A patch that merges may still be broken: judge the series with "
+        f"`scripts/test --rebased {new.version}`."
+    )
     fields = {
         "pin": new.version,
         "path": str(tree),
-        "no_longer_needed": needless,
-        "unknown": unknown,
+        "no_longer_needed": having[Need.NEEDLESS],
+        "tests_fail": having[Need.TESTS_FAIL],
+        "unknown": having[Need.UNKNOWN],
         "dropped": result.dropped,
         "stopped_at": result.stopped_at,
         "conflicts": result.conflicts,

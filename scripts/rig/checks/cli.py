@@ -2,8 +2,11 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 from kvpatch.errors import KvpatchError
@@ -15,8 +18,8 @@ from rig.checks.jobs import Finished, Job, run_all
 from rig.paths import SCRATCH
 
 STAGES = {
-    "lint": "ruff and mypy on our code and the patches' lines; export is up to date",
-    "scripts": "the tests of kvpatch and of this rig",
+    "lint": "ruff, mypy and clashing names in the patches; export is up to date",
+    "scripts": "the tests of kvpatch and this rig; every release's series applies",
     "core": "tests/v1/core: the real scheduler and planner, without a model",
     "upstream": "vLLM's own tests: all that pass on stock pass patched",
     "patches": "each patch's tests fail without its code and pass with it",
@@ -32,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Set up what is missing, then prove the series.",
         epilog="stages:\n"
         + "".join(f"  {name:9} {what}\n" for name, what in STAGES.items())
-        + "\nA fixes-only release gets the checks in `scripts`. --all and --pin add\n"
+        + "\nBy default only the main pin gets them. A fixes-only release has\n"
         + f"{', '.join(stages.FOR_FIXES)}.\n"
         + "\nThe exit status is 0 if everything passed and 1 if anything failed.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -43,9 +46,14 @@ def _parser() -> argparse.ArgumentParser:
     extent(
         "--all",
         action="store_true",
-        help="add the tests marked slow, and test the fixes-only releases in full",
+        help="test every release, and add the tests marked slow",
     )
     extent("--slow", action="store_true", help="run only the tests marked slow")
+    extent(
+        "--rebased",
+        metavar="VERSION",
+        help="judge this release's series in a few minutes, after `kvpatch rebase`",
+    )
     add("--stage", action="append", choices=STAGES, help="run this stage; repeatable")
     add(
         "--patch",
@@ -70,6 +78,8 @@ def main() -> int:
         parser.error("--jobs must be 1 or more")
     if args.slow and (args.patch or set(args.stage or ()) - {*stages.WITH_SLOW_TESTS}):
         parser.error(f"--slow goes with {', '.join(stages.WITH_SLOW_TESTS)} only")
+    if args.rebased and (args.pin or args.stage or args.patch or args.tree):
+        parser.error("--rebased goes with --jobs only")
     if args.tree:
         args.tree = args.tree.resolve()
         if not (args.tree / "vllm" / "__init__.py").exists():
@@ -77,9 +87,8 @@ def main() -> int:
         if args.patch or set(args.stage or ()) - set(_STAGES_FOR_ANY_TREE):
             parser.error(f"--tree goes with {', '.join(_STAGES_FOR_ANY_TREE)} only")
     try:
-        pins = [get_pin(version) for version in dict.fromkeys(args.pin or ())] or [
-            pin for pin in all_pins() if args.all or pin.tier is Tier.FULL
-        ]
+        pins = [get_pin(version) for version in dict.fromkeys(args.pin or ())]
+        pins = pins or (all_pins() if args.all else [get_pin(args.rebased)])
         known = {patch.name for pin in pins for patch in read_series(pin)}
         if unknown := sorted(set(args.patch or ()) - known):
             parser.error(f"there is no patch {unknown[0]!r}: see `kvpatch list`")
@@ -89,7 +98,9 @@ def main() -> int:
         if args.tree:
             os.environ[trees.PIN_VARIABLE] = args.pin[0] if args.pin else ""
             pins = [trees.pin_of(args.tree)]
-        return _run(args, pins)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        jobs = stages.rebased_jobs(pins[0]) if args.rebased else _jobs(args, pins)
+        return _run(list(jobs), args.jobs or _cores())
     except KvpatchError as error:
         print(f"scripts/test: {error}", file=sys.stderr)
         return error.code
@@ -103,36 +114,39 @@ def _become_pytest(tree: Path, args: list[str]) -> None:
     os.execve(sys.executable, command, environment.for_child(tree))
 
 
-def _run(args: argparse.Namespace, pins: list[Pin]) -> int:
-    start = time.monotonic()
+def _jobs(args: argparse.Namespace, pins: list[Pin]) -> Iterator[Job]:
     default = _STAGES_FOR_ANY_TREE if args.tree else STAGES
-    chosen = args.stage or (["patches"] if args.patch else default)
+    chosen = set(args.stage or (["patches"] if args.patch else default))
     marks = stages.EVERY if args.all else stages.QUICK
     if args.slow:
         marks = stages.SLOW
-        chosen = [stage for stage in chosen if stage in stages.WITH_SLOW_TESTS]
-    only_fixes = all(pin.tier is Tier.FIXES for pin in pins)
-    jobs: list[Job] = []
-    if args.stage or not only_fixes:
-        jobs += stages.shared_jobs(chosen, marks)
-    if set(chosen) != {"scripts"}:
-        for pin in pins:
+        chosen &= set(stages.WITH_SLOW_TESTS)
+    if args.stage or get_pin() in pins:
+        yield from stages.shared_jobs(chosen, marks)
+    for pin in pins:
+        its = chosen - {"scripts"}
+        if pin.tier is Tier.FIXES and not args.stage:
+            its &= set(stages.FOR_FIXES)
+        if its:
             tree = args.tree or trees.patched(pin)
-            its = set(chosen)
-            if pin.tier is Tier.FIXES and not args.stage:
-                its &= set(stages.FOR_FIXES)
-            jobs += stages.pin_jobs(its, pin, tree, args.patch or (), marks)
-    if set(chosen) - {"lint", "scripts"}:
+            yield from stages.pin_jobs(its, pin, tree, args.patch or (), marks)
+
+
+def _run(jobs: list[Job], workers: int) -> int:
+    start = time.monotonic()
+    if not all(job.name.startswith("lint") for job in jobs):
         with bootstrap.step("importing vLLM's libraries"):
             preload.libraries()
+            pytests.warm_up()
     logs = SCRATCH / "logs"
     logs.mkdir(parents=True, exist_ok=True)
     print(f"{len(jobs)} jobs, with logs in {logs}", flush=True)
 
     finished = []
-    for done in run_all(jobs, args.jobs or _cores(), logs):
-        print(_row(done), flush=True)
-        finished.append(done)
+    with closing(run_all(jobs, workers, logs)) as ended:
+        for done in ended:
+            print(_row(done), flush=True)
+            finished.append(done)
     finished.sort(key=lambda done: done.job.name)
     return _summarise(finished, time.monotonic() - start)
 
@@ -147,13 +161,14 @@ def _row(done: Finished) -> str:
     result = done.result
     failed = [f"{len(result.failures)} failed"] if result.failures else []
     counts = ", ".join([f"{result.passed:5} ok", *failed, *result.notes])
+    times = f"{done.seconds:4.0f} s ({done.cpu_seconds:3.0f} on a core)"
     verdict = "FAILED" if failed else "ok"
-    return f"{verdict:6} {done.job.name:28} {done.seconds:4.0f} s {counts}"
+    return f"{verdict:6} {done.job.name:28} {times} {counts}"
 
 
 def _summarise(finished: list[Finished], seconds: float) -> int:
     for done in finished:
-        if failures := done.result.failures:
+        if done.result.failures:
             print(f"\n--- {done.job.name}: the end of {done.log}")
             print("\n".join(done.log.read_text(errors="replace").splitlines()[-60:]))
     print(f"\nSummary, after {seconds // 60:.0f} min {seconds % 60:.0f} s")

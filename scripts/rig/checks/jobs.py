@@ -1,17 +1,26 @@
-"""Runs jobs side by side, each in a forked process with a log of its own."""
+"""Runs jobs side by side, each in a forked process with a log of its own.
 
-import multiprocessing
+A supervisor stands over each job. When the job or this process ends, however that
+happens, it kills whatever the job has started.
+"""
+
+import ctypes
+import json
 import os
+import signal
+import sys
+import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO
 
 from rig import environment
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass
@@ -27,9 +36,6 @@ class Result:
             self.failures.append(failure)
 
 
-_Pipe: TypeAlias = "Connection[Result, Result]"
-
-
 @dataclass(frozen=True)
 class Job:
     name: str
@@ -43,53 +49,84 @@ class Finished:
     job: Job
     result: Result
     seconds: float
+    cpu_seconds: float
     log: Path
 
 
-def run_all(jobs: Sequence[Job], workers: int, logs: Path) -> Iterator[Finished]:
+def run_all(
+    jobs: Sequence[Job], workers: int, logs: Path
+) -> Generator[Finished, None, None]:
     """Yield each job as it ends."""
-    context = multiprocessing.get_context("fork")
     waiting = sorted(jobs, key=lambda job: -job.cost)
-    running: dict[_Pipe, tuple[BaseProcess, Job, Path, float]] = {}
-    while waiting or running:
-        while waiting and len(running) < workers:
-            job = waiting.pop(0)
-            log = logs / f"{job.name.replace(' ', '-')}.log"
-            log.write_bytes(b"")
-            print(f"start  {job.name}", flush=True)
-            ours, theirs = context.Pipe(duplex=False)
-            process: BaseProcess = context.Process(
-                target=_work, args=(job, log, theirs)
-            )
-            process.start()
-            theirs.close()
-            running[ours] = (process, job, log, time.monotonic())
-        ready = wait(list(running), timeout=5)
-        # A dead job's children may still hold its pipe open.
-        for pipe in [p for p in running if p in ready or not running[p][0].is_alive()]:
-            process, job, log, start = running.pop(pipe)
-            result = _receive(pipe)
-            process.join()
-            yield Finished(job, result, time.monotonic() - start, log)
+    running: dict[int, tuple[Job, Path, IO[str], float]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < workers:
+                job = waiting.pop(0)
+                log = logs / f"{job.name.replace(' ', '-')}.log"
+                log.write_bytes(b"")
+                print(f"start  {job.name}", flush=True)
+                report: IO[str] = tempfile.TemporaryFile("w+")  # noqa: SIM115
+                supervisor = fork(_supervise, os.getpid(), job, log, report)
+                running[supervisor] = job, log, report, time.monotonic()
+            ended, _, usage = os.wait4(-1, 0)
+            if ended in running:
+                job, log, report, start = running.pop(ended)
+                cpu = usage.ru_utime + usage.ru_stime
+                yield Finished(job, _read(report), time.monotonic() - start, cpu, log)
+    finally:
+        for supervisor in running:
+            os.kill(supervisor, signal.SIGTERM)
+            os.waitpid(supervisor, 0)
 
 
-def _receive(pipe: _Pipe) -> Result:
-    with pipe:
-        try:
-            if pipe.poll():
-                return pipe.recv()
-        except EOFError:
-            pass
-    return Result(failures=["the job's process died"])
+def fork(function: Callable[..., None], *args: object) -> int:
+    """Call it in a child, which exits 1 if it raises. Return the child's id."""
+    if child := os.fork():
+        return child
+    status = 1
+    try:
+        function(*args)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # Not a normal exit: that would wait for threads that tests leave.
+        sys.stdout.flush()
+        os._exit(status)
 
 
-def _work(job: Job, log: Path, pipe: _Pipe) -> None:
+def _read(report: IO[str]) -> Result:
+    with report:
+        report.seek(0)
+        text = report.read()
+    return Result(**json.loads(text)) if text else Result(0, ["the job's process died"])
+
+
+def _supervise(parent: int, job: Job, log: Path, report: IO[str]) -> None:
+    import psutil
+
     environment.send_output_to(log)
+    if sys.platform == "linux":  # Orphans then become this process's children.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    worker = fork(_work, job, report)
+    stop_signals = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
+    while os.getppid() == parent and not signal.sigpending() & stop_signals:
+        if os.waitpid(-1, os.WNOHANG)[0] == worker:
+            break
+        time.sleep(0.05)
+    while children := psutil.Process().children(recursive=True):
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        os.wait()
+
+
+def _work(job: Job, report: IO[str]) -> None:
     try:
         result = job.run()
     except Exception as error:
         traceback.print_exc()
         result = Result(failures=[f"{type(error).__name__}: {error}"])
-    print(f"processor time: {sum(os.times()[:4]):.0f} s", flush=True)
-    pipe.send(result)
-    os._exit(0)
+    print(json.dumps(asdict(result)), file=report, flush=True)

@@ -10,12 +10,13 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from kvpatch.clashes import clashes, sources_in
 from kvpatch.git import Git
+from kvpatch.maintainer.changes import Change
 from kvpatch.maintainer.work import export_series
 from kvpatch.pins import Pin
 from kvpatch.series import split_name
 from kvpatch.stock import STOCK
-from rig.checks.changes import Change
 from rig.checks.jobs import Result
 from rig.paths import ROOT, SCRATCH, cache_dir
 
@@ -52,7 +53,14 @@ def check_series(pin: Pin, tree: Path) -> Result:
             for problem in _ruff_check(change, path) + _ruff_format(change, path)
         ]
         result.check(not problems, f"{name}: " + "\n    ".join(problems))
-    problems = _mypy(pin, Change(git, STOCK, "HEAD"))
+    whole = Change(git, STOCK, "HEAD")
+    patched = sources_in(tree)
+    edited = {
+        path: whole.before(path).encode() for path in whole.files() if path in patched
+    }
+    problems = clashes(patched | edited, patched)
+    result.check(not problems, "names: " + "\n    ".join(problems))
+    problems = _mypy(pin, whole)
     result.check(not problems, "mypy: " + "\n    ".join(problems))
     return result
 
@@ -62,10 +70,10 @@ def _python_files(change: Change) -> list[str]:
 
 
 def _tool(
-    cwd: Path, *args: str, stdin: str = "", **env: str
+    cwd: Path, program: str, *args: str, stdin: str = "", **env: str
 ) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(
-        [sys.executable, "-m", *args],
+        [Path(sys.executable).with_name(program), *args],
         cwd=cwd,
         env={**os.environ, **env},
         input=stdin,
@@ -86,10 +94,12 @@ def _ruff(change: Change, path: str, source: str, *args: str) -> str:
 def _ruff_check(change: Change, path: str) -> list[str]:
     """Return the findings that the change brings, such as an import left unused."""
     args = ("check", "--output-format=json", "--exit-zero", "--no-fix")
+    if not (new := json.loads(_ruff(change, path, change.after(path), *args))):
+        return []
     old = json.loads(_ruff(change, path, change.before(path), *args))
     known = Counter(finding["message"] for finding in old)
     problems = []
-    for finding in json.loads(_ruff(change, path, change.after(path), *args)):
+    for finding in new:
         known[finding["message"]] -= 1
         if known[finding["message"]] < 0:
             place = f"{path}:{finding['location']['row']}"

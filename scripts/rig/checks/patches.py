@@ -9,11 +9,11 @@ from pathlib import Path
 from kvpatch.errors import KvpatchError
 from kvpatch.files import locked
 from kvpatch.git import Git, complaint
+from kvpatch.maintainer.changes import Change, function_of
 from kvpatch.pins import Pin
 from kvpatch.series import Patch, closure, read_series
 from kvpatch.stock import STOCK, lay_down
 from rig.checks import pytests
-from rig.checks.changes import Change, function_of
 from rig.checks.jobs import Result
 from rig.checks.pytests import FAILED, PASSED, SKIPPED, WHOLE_RUN, Outcomes
 from rig.paths import SCRATCH
@@ -55,7 +55,7 @@ def check(pin: Pin, names: Sequence[str] = ()) -> Result:
         commits = git("rev-list", "--reverse", f"{STOCK}..HEAD").split()
         _check_git_am(pin, series, tree, result)
         steps = [
-            _step(patch.name, commit, git)
+            _step(patch.name, f"{commit}^", commit, git)
             for patch, commit in zip(series, commits, strict=True)
             if patch in chosen
         ]
@@ -65,6 +65,14 @@ def check(pin: Pin, names: Sequence[str] = ()) -> Result:
             if step.tests and needed != _prefix(series, patch):
                 _check_alone(pin, needed, step, tree, result)
     result.notes.insert(0, f"{len(chosen)} patches")
+    return result
+
+
+def check_at_tip(tree: Path) -> Result:
+    """Run every patch's tests once, on the whole series."""
+    tip = _step("the series", STOCK, "HEAD", Git(tree))
+    result = Result()
+    _require_passes(tip.name, tip, _run(tree, tip.tests), result)
     return result
 
 
@@ -85,9 +93,9 @@ def _check_git_am(pin: Pin, series: list[Patch], tree: Path, result: Result) -> 
         result.check(same, f"git am does not give the series ({complaint(am)})")
 
 
-def _step(name: str, commit: str, git: Git) -> _Step:
-    change = Change(git, f"{commit}^", commit)
-    parent = git("rev-parse", f"{commit}^")
+def _step(name: str, base: str, commit: str, git: Git) -> _Step:
+    change = Change(git, base, commit)
+    parent = git("rev-parse", base)
     files = list(change.files())
     return _Step(name, commit, parent, files, change.tests(), change.earlier_tests())
 

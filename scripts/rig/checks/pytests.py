@@ -2,18 +2,17 @@
 
 import gc
 import importlib
-import inspect
 import json
 import os
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from rig import environment
+from rig.checks.jobs import fork
 from rig.paths import ROOT
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -50,8 +49,9 @@ def warm_up() -> None:
     for name in _CONFTEST_LIBRARIES:
         with suppress(ImportError):  # A miss costs only time.
             importlib.import_module(name)
-    # torch asks for the source of each custom op, which indexes every module's path.
-    inspect.getmodule(sys._getframe())
+    # For its messages torch notes where each custom op is, by a scan of all modules.
+    if utils := sys.modules.get("torch._library.utils"):
+        vars(utils)["get_source"] = lambda stacklevel: "vllm"
     gc.freeze()
 
 
@@ -113,30 +113,29 @@ class _Recorder:
             self.record(report.nodeid, report.outcome)
 
 
+def _session(
+    tree: Path | None, cwd: Path, args: list[str], recorder: _Recorder
+) -> None:
+    import pytest
+
+    os.chdir(cwd)
+    if tree:
+        environment.activate(tree)
+    # Importing vLLM makes many objects and little garbage.
+    gc.set_threshold(50_000)
+    code = pytest.main([*_OPTIONS, *args], [recorder])
+    codes = pytest.ExitCode
+    if code not in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED):
+        raise RuntimeError(f"pytest exited with {code}")
+
+
 def _run(
     tree: Path | None, cwd: Path, args: list[str], keep: Callable[[str], bool] | None
 ) -> Outcomes:
-    import pytest
-
     assert "vllm" not in sys.modules
     print(f"\n=== pytest on {tree or 'no vLLM'}", flush=True)
     with tempfile.TemporaryFile("w+") as file:
-        if not (child := os.fork()):
-            status = 1
-            try:
-                os.chdir(cwd)
-                if tree:
-                    environment.activate(tree)
-                code = pytest.main([*_OPTIONS, *args], [_Recorder(file, keep)])
-                codes = pytest.ExitCode
-                finished = (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
-                status = int(code not in finished)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                # Not a normal exit: that would wait for threads that tests leave.
-                sys.stdout.flush()
-                os._exit(status)
+        child = fork(_session, tree, cwd, args, _Recorder(file, keep))
         _, status = os.waitpid(child, 0)
         file.seek(0)
         outcomes: Outcomes = {}

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from kvpatch.pins import Pin, Tier, get_pin
+from kvpatch.pins import Pin, Tier, get_pin, pins_by_age
 from rig import kernels, trees
-from rig.checks import lint, patches, pytests, upstream
+from rig.checks import hits, lint, patches, pytests, upstream
 from rig.checks.jobs import Job, Result
 
 FOR_FIXES = ("lint", "core", "upstream", "patches")
@@ -15,12 +15,25 @@ WITH_SLOW_TESTS = ("scripts", "core", "e2e")
 QUICK, SLOW, EVERY = "not slow", "slow", ""
 
 
-def shared_jobs(stages: Collection[str], marks: str = QUICK) -> Iterator[Job]:
+def shared_jobs(stages: Collection[str], marks: str) -> Iterator[Job]:
     if "lint" in stages:
         yield Job("lint", lint.check_ours, 20)
     if "scripts" in stages:
-        trees.patched(get_pin())  # The benchmark's and advise's tests run on it.
-        yield Job("scripts", partial(_suite, marks, None, "tests/scripts"), 330)
+        tree = trees.patched(get_pin())  # The benchmark's and advise's tests need it.
+        yield Job("scripts", partial(_suite, marks, tree, "tests/scripts"), 330)
+
+
+def rebased_jobs(pin: Pin) -> Iterator[Job]:
+    """Yield the quick checks for what a rebase breaks without a conflict."""
+    pins = pins_by_age()
+    earlier = pins[max(pins.index(pin) - 1, 0)]
+    tree, stock, old = trees.patched(pin), trees.stock(pin), trees.stock(earlier)
+    seeds = partial(_suite, QUICK, tree, "tests/v1/core/test_shadow.py")
+    yield Job("lint", partial(lint.check_series, pin, tree), 50)
+    yield Job("seeds", seeds, 60)
+    yield Job("upstream core", partial(upstream.check, "core", stock, tree), 40)
+    yield Job("own tests", partial(patches.check_at_tip, tree), 30)
+    yield Job("hits", partial(hits.check, old, stock, tree), 20)
 
 
 def pin_jobs(
@@ -28,7 +41,7 @@ def pin_jobs(
     pin: Pin,
     tree: Path,
     patch_names: Sequence[str],
-    marks: str = QUICK,
+    marks: str,
 ) -> Iterator[Job]:
     """Yield the jobs for one pin, with `tree` as its patched tree."""
     version, full = pin.version, pin.tier is Tier.FULL
@@ -43,20 +56,15 @@ def pin_jobs(
         stock = trees.stock(pin)
         for suite in upstream.SUITES if full else ["core"]:
             run = partial(upstream.check, suite, stock, tree)
-            cost = 300 if suite == "connectors" else 60
+            cost = 80 if suite == "connectors" else 20
             yield Job(f"upstream {version} {suite}", run, cost)
     if "patches" in stages:
-        yield Job(f"patches {version}", partial(_prove_patches, pin, patch_names), 400)
+        yield Job(f"patches {version}", partial(patches.check, pin, patch_names), 200)
     if "e2e" in stages:
         if not kernels.library_path(pin).exists():
             yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
         cost = 250 if marks == QUICK else 900
         yield Job(f"e2e {version}", partial(_suite, marks, tree, "tests/v1/e2e"), cost)
-
-
-def _prove_patches(pin: Pin, names: Sequence[str]) -> Result:
-    pytests.warm_up()
-    return patches.check(pin, names)
 
 
 def _build_kernels(pin: Pin) -> Result:

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from kvpatch.git import Git
+from kvpatch.maintainer.changes import Change, function_of
 from kvpatch.series import read_series
 from kvpatch.stock import STOCK
 from rig import trees
 from rig.checks import importers, pytests
-from rig.checks.changes import Change, function_of
 from rig.checks.jobs import Result
 from rig.checks.pytests import FAILED, PASSED, WHOLE_RUN, Outcomes
 

@@ -5,9 +5,21 @@ import socket
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import pytest
-from tiny_vllm import NAMES, PATCHED, STOCK, git, holds, lines, sdist, snapshot, write
+from tiny_vllm import (
+    NAMES,
+    PATCHED,
+    STOCK,
+    commit,
+    git,
+    holds,
+    lines,
+    sdist,
+    snapshot,
+    write,
+)
 
 from kvpatch import fetch
 from kvpatch.check.probes.registry import Kind, Probe, Result
@@ -139,8 +151,8 @@ def test_a_clean_rebase_writes_the_pin(kvpatch, publish, findings, patches, home
     publish("1.1.0", release)
     old = snapshot(patches)
     report = kvpatch("rebase", "1.1.0", "--json").json
-    assert report["no_longer_needed"] == report["dropped"] == ["fix-pool"]
-    assert report["unknown"] == ["feature"]
+    assert report["dropped"] == ["fix-pool"]
+    assert report["unknown"] == ["fix-pool", "feature"]  # The first has no test.
     row = patches.with_name("pins").read_text().splitlines()[-1]
     assert row.split() == ["1.1.0", hashlib.sha256(release).hexdigest(), "full"]
     listed = kvpatch("list", "--pin", "1.1.0", "--json").json["patches"]
@@ -149,6 +161,35 @@ def test_a_clean_rebase_writes_the_pin(kvpatch, publish, findings, patches, home
     assert holds(home / "project/.work/v1.1.0", merged)
     assert snapshot(patches) == old
     kvpatch("rebase", "1.1.0").refused(Exit.USAGE, "already has a series")
+
+
+RUN_PYTEST_IN_THE_TREE = """
+import os, sys
+os.chdir(os.path.dirname(__file__) + "/../.work/v" + sys.argv[2])
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+os.execl(sys.executable, sys.executable, "-Bm", "pytest", *sys.argv[4:])
+"""
+OWN_TEST = "def test_pool():\n    assert 'b20 = 1' in open('vllm/pool.py').read()\n"
+
+
+@pytest.mark.parametrize("fixed, verdict", [(1, "no_longer_needed"), (0, "tests_fail")])
+def test_a_patch_is_needless_only_if_its_own_tests_pass_on_the_new_stock(
+    kvpatch, publish, findings, home, fixed, verdict
+):
+    work = Path(kvpatch("import").out.strip())
+    git(work, "reset", "--quiet", "--hard", "stock")
+    files = {"vllm/pool.py": lines("b", b20=1), "tests/test_pool.py": OWN_TEST}
+    commit(work, "Mend\n\nPatch-Name: fix-pool", files)
+    kvpatch("export")
+    write(home / "project", {"scripts/test": RUN_PYTEST_IN_THE_TREE})
+    publish("1.1.0", sdist("1.1.0", STOCK | {"vllm/pool.py": lines("b", b20=fixed)}))
+    report = kvpatch("rebase", "1.1.0", "--json").json
+    assert (
+        report[verdict]
+        == ["fix-pool"]
+        == report["no_longer_needed"] + report["tests_fail"]
+    )
+    assert holds(home / "project/.work/v1.1.0", files)
 
 
 def test_a_conflict_is_finished_with_git(kvpatch, publish, findings, home):

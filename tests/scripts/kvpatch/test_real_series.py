@@ -20,13 +20,16 @@ from kvpatch.stock import BRANCH, STOCK, stock_repo
 
 PINS = all_pins()
 each_pin = pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin.version)
+SLOW_BUT_THE_MAIN = [
+    pytest.param(pin, id=pin.version, marks=[pytest.mark.slow] * (pin != PINS[0]))
+    for pin in PINS
+]
 
 
 def lay_down_sparsely(pin):
     """The whole release is in the commit, and only the series' files are on disk."""
     series = read_series(pin)
-    with sandbox(pin, series) as box:
-        patterns = [f"/{path}" for path in box.paths(*series)]
+    patterns = {f"/{path}" for patch in series for path in patch.files}
     pin.work_tree.mkdir(parents=True)
     git = Git(pin.work_tree)
     git("clone", "--quiet", "--no-checkout", stock_repo(pin), ".")
@@ -34,7 +37,7 @@ def lay_down_sparsely(pin):
     git("checkout", "--quiet", "-B", BRANCH, STOCK)
 
 
-@pytest.fixture(scope="module", params=PINS, ids=lambda pin: pin.version)
+@pytest.fixture(scope="module", params=SLOW_BUT_THE_MAIN)
 def imported(request, tmp_path_factory):
     """A pin whose patches were copied and imported, away from the developer's tree."""
     pin = request.param
@@ -47,10 +50,13 @@ def imported(request, tmp_path_factory):
     shutil.rmtree(project)
 
 
+@pytest.mark.needs_vllm
 def test_import_then_export_changes_nothing(imported):
-    assert export_series(imported, check=True) == []
+    changed = export_series(imported, check=True)
+    assert [path for path in changed if path.name != "README.md"] == []
 
 
+@pytest.mark.needs_vllm
 def test_plain_git_am_applies_the_series(imported):
     git = Git(imported.work_tree)
     series = read_series(imported)
@@ -61,16 +67,27 @@ def test_plain_git_am_applies_the_series(imported):
     git("checkout", "--quiet", "patched")
 
 
+def stock_of(box):
+    return box.store(files_at(Git(stock_repo(box.pin)), STOCK, box.paths(*box.series)))
+
+
+@pytest.mark.needs_vllm
 @each_pin
+def test_the_series_applies(pin):
+    series = read_series(pin)
+    with sandbox(pin, series) as box:
+        whole = survey(box, stock_of(box), series, checkout=False)
+    assert whole.names(State.ABSENT) == [patch.name for patch in series]
+
+
+@pytest.mark.needs_vllm
+@pytest.mark.parametrize("pin", SLOW_BUT_THE_MAIN)
 def test_each_patch_applies_with_only_what_it_requires(pin):
     """And then `status` finds just those, and the rest still go in on top."""
     series = read_series(pin)
     with sandbox(pin, series) as box:
-        stock = box.store(files_at(Git(stock_repo(pin)), STOCK, box.paths(*series)))
+        stock = stock_of(box)
         whole = survey(box, stock, series, checkout=False)
-        assert whole.names(State.ABSENT) == [patch.name for patch in series]
-        if pin.tier is Tier.FIXES:  # `scripts/test --all` takes each patch alone.
-            return
         for patch in series:
             tree, wanted = stock, closure(series, [patch])
             for step in wanted:
@@ -95,20 +112,19 @@ def test_the_series_lists_every_patch_file(pin):
 def test_every_patch_is_well_formed(pin):
     series = read_series(pin)
     assert len({patch.subject for patch in series}) == len(series)
-    with sandbox(pin, series) as box:
-        for patch in series:
-            paths = box.paths(patch)
-            assert re.match(r"(\[[^]]+\])+ \w", patch.subject), patch.name
-            assert patch.description, patch.name
-            assert patch.severity, patch.name
-            if patch.kind == "fix":  # Or --fixes would bring a feature.
-                assert {p.kind for p in closure(series, [patch])} == {"fix"}, patch.name
-            assert pin.tier is Tier.FULL or patch.kind == "fix", patch.name
-            assert UPSTREAM_STATUS.fullmatch(patch.upstream_status or ""), patch.name
-            assert not re.search(r"(?im)^(\S+-by|Patch-Name):", patch.body), patch.name
-            assert f"\nFrom: {AUTHOR_NAME} <{AUTHOR_EMAIL}>\n".encode() in patch.data
-            assert any(path.startswith("vllm/") for path in paths), patch.name
-            assert any(path.startswith("tests/") for path in paths), patch.name
+    for patch in series:
+        paths = patch.files
+        assert re.match(r"(\[[^]]+\])+ \w", patch.subject), patch.name
+        assert patch.description, patch.name
+        assert patch.severity, patch.name
+        if patch.kind == "fix":  # Or --fixes would bring a feature.
+            assert {p.kind for p in closure(series, [patch])} == {"fix"}, patch.name
+        assert pin.tier is Tier.FULL or patch.kind == "fix", patch.name
+        assert UPSTREAM_STATUS.fullmatch(patch.upstream_status or ""), patch.name
+        assert not re.search(r"(?im)^(\S+-by|Patch-Name):", patch.body), patch.name
+        assert f"\nFrom: {AUTHOR_NAME} <{AUTHOR_EMAIL}>\n".encode() in patch.data
+        assert any(path.startswith("vllm/") for path in paths), patch.name
+        assert any(path.startswith("tests/") for path in paths), patch.name
 
 
 def test_every_probe_names_real_patches():

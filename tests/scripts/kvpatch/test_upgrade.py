@@ -1,17 +1,17 @@
-"""A newer kvpatch, on trees that an older one patched.
+"""What an older kvpatch patched upgrades and reverts. The releases run from history."""
 
-released/ holds, for each pin of 0.1.0, the record that its `apply` wrote and the
-difference that it made to vllm/.
-"""
-
-import gzip
+import io
 import json
+import os
 import shutil
-from pathlib import Path
+import subprocess
+import sys
+import tarfile
+from functools import partial
 
 import pytest
+from tiny_vllm import ROOT, commit, holds, lines, snapshot
 from tiny_vllm import STOCK as TINY
-from tiny_vllm import commit, holds, lines, snapshot
 
 from kvpatch.cli import main
 from kvpatch.contents import files_at
@@ -19,45 +19,131 @@ from kvpatch.errors import Exit
 from kvpatch.git import Git
 from kvpatch.installer.sandbox import sandbox
 from kvpatch.pins import get_pin
-from kvpatch.series import all_names, read_series
+from kvpatch.series import all_names, parse_patch, read_series
 from kvpatch.stock import STOCK, stock_repo
 
-RELEASED = Path(__file__).with_name("released")
+RELEASES = {"0.1.0": "3c38092", "0.2.0": "3c4b18c", "0.3.0": "9254e73"}
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Each release's kvpatch and patches."""
+    folder, git = tmp_path_factory.mktemp("released"), Git(ROOT, isolated=False)
+    for release, tip in RELEASES.items():
+        if not git.resolve(f"{tip}^{{commit}}"):
+            pytest.skip("this clone lacks the history: git fetch --unshallow")
+        archive = git.raw("archive", tip, "scripts/kvpatch", "patches")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            tar.extractall(folder / release, filter="data")
+    return folder
+
+
+def run_old(folder, *args):
+    command = [sys.executable, "-m", "kvpatch", *map(str, args), "--json"]
+    env = os.environ | {"PYTHONPATH": "", "KVPATCH_PATCHES": str(folder / "patches")}
+    return json.loads(subprocess.check_output(command, cwd=folder / "scripts", env=env))
+
+
+def lay_down(root, version, old):
+    """Write the files that either series touches, and return the old names."""
+    pin, listed = get_pin(version), run_old(old, "list", "--pin", version)["patches"]
+    files = [old / patch["file"] for patch in listed]
+    patches = [*read_series(pin), *(parse_patch(f, f.read_bytes()) for f in files)]
+    with sandbox(pin, patches) as box:
+        paths = [*box.paths(*patches), "vllm/__init__.py", "vllm/_version.py"]
+    for path, file in files_at(Git(stock_repo(pin)), STOCK, paths).items():
+        if file:
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).write_bytes(file.data)
+    return {patch["name"] for patch in listed}
 
 
 def contents(root):
-    files = snapshot(root).items()
-    return {path: data for path, (_, data) in files if data and ".kvpatch" not in path}
+    return {
+        path: entry for path, entry in snapshot(root).items() if ".kvpatch" not in path
+    }
 
 
-@pytest.mark.parametrize("version", ["0.35.0", "0.28.0"])
-def test_an_install_that_0_1_0_patched(tmp_path, version):
-    pin = get_pin(version)
-    series = read_series(pin)
-    record = json.loads((RELEASED / f"{version}-record.json").read_text())
-    assert set(record["patches"]) <= all_names(series), "a released name is gone"
-    with sandbox(pin, series) as box:
-        paths = [*box.paths(*series, code_only=True), *record["files"]]
-    paths += ["vllm/__init__.py", "vllm/_version.py"]
-    stock, old = tmp_path / "stock", tmp_path / "old"
-    for path, file in files_at(Git(stock_repo(pin)), STOCK, paths).items():
-        copies = [stock / path, old / path]
-        if path in record["files"]:
-            copies.append(old / f"vllm/.kvpatch/originals/{path[5:]}.orig")
-        for copy in copies if file else ():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(file.data)
-    diff = gzip.decompress((RELEASED / f"{version}.diff.gz").read_bytes())
-    Git(old)("apply", "--unidiff-zero", stdin=diff)
-    shutil.copy(RELEASED / f"{version}-record.json", old / "vllm/.kvpatch/record.json")
+def run_new(*args):
+    return main([str(arg) for arg in args])
+
+
+@pytest.mark.needs_vllm
+@pytest.mark.parametrize(
+    "release, version, options",
+    [
+        ("0.1.0", "0.28.0", []),
+        ("0.2.0", "0.35.0", []),
+        ("0.3.0", "0.35.0", []),
+        *(slow("0.3.0", f"0.{minor}.0", []) for minor in range(28, 35)),
+        slow("0.2.0", "0.35.0", ["--fixes"]),
+        slow("0.2.0", "0.32.0", []),
+        slow("0.2.0", "0.28.0", []),
+        slow("0.1.0", "0.35.0", []),
+    ],
+)
+def test_an_install(released, tmp_path, release, version, options):
+    stock = tmp_path / "stock"
+    names = lay_down(stock, version, released / release)
+    assert names <= all_names(read_series(get_pin(version))), "a released name is gone"
+    old, fresh = (shutil.copytree(stock, tmp_path / name) for name in ("old", "fresh"))
+    run_old(released / release, "apply", old, *options)
     upgraded = shutil.copytree(old, tmp_path / "upgraded")
-    fresh = shutil.copytree(stock, tmp_path / "fresh")
 
-    assert main(["apply", str(upgraded)]) == main(["apply", str(fresh)]) == Exit.OK
+    assert run_new("apply", upgraded, *options) == Exit.OK
+    assert run_new("apply", fresh, *options) == Exit.OK
     assert contents(upgraded) == contents(fresh)
+    for module in [*upgraded.glob("vllm/v1/core/**/*.py")]:  # As a server leaves them.
+        if not (stock / module.relative_to(upgraded)).parent.exists():
+            cached = module.parent / f"__pycache__/{module.stem}.cpython-312.pyc"
+            cached.parent.mkdir(exist_ok=True)
+            cached.touch()
     for root in (old, upgraded):
-        assert main(["revert", str(root)]) == Exit.OK
-        assert contents(root) == contents(stock)
+        assert run_new("revert", root) == Exit.OK
+        assert snapshot(root) == snapshot(stock)
+
+
+@pytest.mark.slow
+@pytest.mark.needs_vllm
+@pytest.mark.parametrize(
+    "release, version, place",
+    [
+        ("0.3.0", "0.35.0", "on top"),
+        ("0.3.0", "0.35.0", "in a clone"),
+        ("0.3.0", "0.32.0", "pushed"),
+        ("0.2.0", "0.35.0", "on top"),
+        ("0.2.0", "0.35.0", "pushed"),
+        ("0.2.0", "0.35.0", "in a clone"),
+        ("0.2.0", "0.28.0", "in a clone"),
+        ("0.1.0", "0.35.0", "on top"),
+        ("0.1.0", "0.35.0", "in a clone"),
+        ("0.1.0", "0.28.0", "pushed"),
+    ],
+)
+def test_a_checkout(released, tmp_path, capsys, release, version, place):
+    root = tmp_path / "fork"
+    lay_down(root, version, released / release)
+    git, stock = Git(root), snapshot(root)
+    git("init", "--quiet")
+    git("add", "--all")
+    git("commit", "--quiet", "--author=User <u@example.invalid>", "-m", "Release")
+    git("tag", f"v{version}")
+    run_old(released / release, "apply", root)
+    if place == "pushed":
+        git("update-ref", "refs/remotes/origin/main", "HEAD")
+    if place == "in a clone":
+        shutil.rmtree(root / ".git/kvpatch")
+
+    if run_new("apply", root) != Exit.OK:
+        assert "`kvpatch revert" in capsys.readouterr().err
+    else:
+        assert run_new("status", root) == Exit.OK
+    assert run_new("revert", root) == Exit.OK
+    assert snapshot(root) == stock
+    if place == "on top":
+        assert run_new("apply", root) == Exit.OK
+        assert run_new("status", root) == Exit.OK
 
 
 def rewrite_fix_pool(patches):

@@ -12,6 +12,8 @@ from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Pin
 from rig.paths import SCRIPTS
 
+pytestmark = pytest.mark.needs_vllm  # The stages need its libraries.
+
 CODE = "vllm/__init__.py"
 TESTS = "tests/test_toy.py"
 RELEASE = {
@@ -30,6 +32,8 @@ patches.SCRATCH = lint.SCRATCH = Path(sys.argv[2])
 pin = get_pin()
 if sys.argv[1] == "lint":
     result = lint.check_series(pin, pin.work_tree)
+elif sys.argv[1] == "tip":
+    result = patches.check_at_tip(pin.work_tree)
 else:
     result = patches.check(pin)
 print("verdict:", *result.failures, sep="\\n")
@@ -101,3 +105,17 @@ def test_lint_judges_added_lines_alone(toy):
     assert "`os`" not in failures
     assert "ruff format would change this" in failures
     assert "Incompatible types in assignment" in failures
+
+
+def test_lint_finds_names_that_are_gone_or_defined_twice(toy):
+    twice = "class C:\n    def f(self): ...\n    def f(self):\n        self.gone()\n"
+    toy.patch("hiding", "B = 0\n", twice)
+    failures = toy.failures("lint")
+    assert "defines C.f twice" in failures and "uses gone" in failures
+
+
+def test_the_whole_series_must_pass_each_patchs_tests(toy):
+    toy.patch("first", "A = 0", "A = 10", "vllm.A == 10")
+    assert toy.failures("tip") == ""
+    toy.patch("second", "A = 10", "A = 200")
+    assert toy.failures("tip") == f"the series: {TESTS}::test_first fails"

@@ -17,7 +17,7 @@ FOR_FIXES = {"lint 0.9", "core 0.9", "upstream 0.9 core", "patches 0.9"}
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     (tmp_path / "patches").mkdir()
-    rows = f"# fixes\n1.0 {'0' * 64} full\n0.9 {'1' * 64} fixes\n"
+    rows = f"# fixes\n1.0 {'0' * 64} full\n0.9 {'1' * 64} fixes\n0.8 {'2' * 64} full\n"
     (tmp_path / "patches/pins").write_text(rows)
     monkeypatch.setenv("KVPATCH_PATCHES", str(tmp_path / "patches"))
     return tmp_path
@@ -30,12 +30,16 @@ def jobs_of(project, monkeypatch):
     for name in (
         "bootstrap.enter",
         "preload.libraries",
+        "checks.pytests.warm_up",
         "trees.stock",
         "trees.patched",
     ):
         monkeypatch.setattr(f"rig.{name}", lambda *args: project)
     monkeypatch.setattr(cli, "SCRATCH", project)
-    monkeypatch.setattr(cli, "run_all", lambda chosen, *args: jobs.extend(chosen) or [])
+    monkeypatch.setattr(
+        cli, "run_all", lambda chosen, *_: (x for x in jobs.extend(chosen) or ())
+    )
+    monkeypatch.setattr(cli.signal, "signal", lambda *args: None)
 
     def jobs_of(options):
         monkeypatch.setattr(sys, "argv", ["test", *options])
@@ -57,6 +61,7 @@ def test_slow_stages_run_when_asked_for(jobs_of, options, full, fixes):
     names = jobs_of(options)
     assert {name for name in names if "0.9" in name} == fixes
     assert ("e2e 1.0" in names) == ("scripts" in names) == full
+    assert ("e2e 0.8" in names) == ("--all" in options)
 
 
 @pytest.mark.parametrize(
@@ -72,10 +77,27 @@ def test_slow_tests_run_when_asked_for(jobs_of, monkeypatch, options, marks):
     assert ("patches 1.0" in jobs) == (marks != "slow")
 
 
+def test_a_rebased_series_gets_the_quick_checks(jobs_of):
+    names = {"lint", "seeds", "upstream core", "own tests", "hits"}
+    assert set(jobs_of(["--rebased", "1.0"])) == names
+
+
+@pytest.mark.parametrize("newest, new", [("1.0", ""), ("1.1", "1.1")])
+def test_the_scheduled_workflow_tries_only_a_release_without_a_series(
+    project, newest, new
+):
+    workflow = yaml.safe_load((ROOT / ".github/workflows/upstream.yml").read_text())
+    (step,) = [s for s in workflow["jobs"]["newest"]["steps"] if s.get("id")]
+    script = f"pip() {{ echo 'vllm ({newest})'; echo 'Available: 1'; }}\n{step['run']}"
+    env = os.environ | {"GITHUB_OUTPUT": "output"}
+    subprocess.run(["bash", "-ec", script], cwd=project, env=env, check=True)
+    assert (project / "output").read_text() == f"version={new}\n"
+
+
 def test_the_workflow_has_a_job_for_each(project):
     workflow = yaml.safe_load((ROOT / ".github/workflows/test.yml").read_text())
     script = workflow["jobs"]["plan"]["steps"][-1]["run"]
     env = os.environ | {"GITHUB_OUTPUT": "output"}
     subprocess.run(["sh", "-c", script], cwd=project, env=env, check=True)
     options = (project / "output").read_text().removeprefix("options=")
-    assert json.loads(options) == ["", "--slow", "--pin 0.9"]
+    assert json.loads(options) == ["", "--slow", "--pin 0.9", "--pin 0.8"]

@@ -4,6 +4,7 @@ import ast
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import cached_property
 
 from kvpatch.git import Git
 
@@ -38,12 +39,13 @@ class Change:
 
     def tests(self) -> list[str]:
         """Return the ids, without parameters, of the tests added or edited."""
-        return [test for test, _, new in self._differing_tests() if new]
+        return [test for test, _, new in self._differing_tests if new]
 
     def earlier_tests(self) -> list[str]:
         """Return the ids, without parameters, of the tests edited or removed."""
-        return [test for test, old, _ in self._differing_tests() if old]
+        return [test for test, old, _ in self._differing_tests if old]
 
+    @cached_property
     def _differing_tests(self) -> list[tuple[str, str | None, str | None]]:
         found = []
         for path in self.files():
