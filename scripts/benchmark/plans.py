@@ -50,7 +50,10 @@ class Plans:
         if not sampled:
             settings = replace(settings, max_requests=None)
         if args.tokenizer:  # vLLM renders the text.
-            source = Source(args.tokenizer, chat_template=args.chat_template)
+            flags = (
+                ("--chat-template", args.chat_template) if args.chat_template else ()
+            )
+            source = Source(args.tokenizer, flags)
             tree = args.tree.resolve() if args.tree else trees.stock(get_pin(args.pin))
             with closing(Side("reader", tree)) as side:
                 found = side.call("plans._load", path, settings, source)

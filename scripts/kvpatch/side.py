@@ -1,22 +1,28 @@
 """A process that has imported one vLLM, so that several can be compared in a run."""
 
 import copyreg
+import functools
 import importlib.util
 import logging
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
+from typing import Any, TypeVar
 
 from kvpatch.errors import KvpatchError
 
+T = TypeVar("T")
+R = TypeVar("R")
 Overlay = Mapping[str, bytes]
 """Source files that stand in for a tree's, by path from its root."""
 FORK = multiprocessing.get_context("fork")
+PROCESSES = min(os.cpu_count() or 1, 8)
+_work: list[Callable[[], Any]]
 # So that a side can raise one.
 copyreg.pickle(KvpatchError, lambda error: (KvpatchError, (error.code, str(error))))
 
@@ -44,6 +50,18 @@ class Side(ProcessPoolExecutor):
 def _settle() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent closes its sides.
     logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
+
+
+def map_in_forks(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """The forks inherit the function and the items. Only the results are pickled."""
+    global _work
+    _work = [functools.partial(function, item) for item in items]
+    with ProcessPoolExecutor(min(len(items), PROCESSES) or 1, FORK) as forks:
+        return list(forks.map(_do, range(len(items))))
+
+
+def _do(index: int) -> Any:
+    return _work[index]()
 
 
 def use_vllm(root: str, overlay: Overlay | None = None) -> None:

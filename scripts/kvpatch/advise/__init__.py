@@ -1,6 +1,6 @@
 """`advise`: what the series and each unit would do for one model and its traffic.
 
-`commands` and `launch` run in kvpatch's interpreter. They start `study` in vLLM's,
-which forks a `side` for stock and one for patched. Each side builds the `model` on an
-imagined `gpu`, and replays the traffic through its own scheduler.
+`commands` runs in kvpatch's interpreter, and starts `study` in vLLM's. That forks two
+`sides`, stock and patched. Each builds the `model` on an imagined `gpu`, and runs the
+`trials` through its own scheduler. The `findings` come back to be put in `wording`.
 """

@@ -36,19 +36,24 @@ class Variant:
         )
 
     @property
+    def _changes(self) -> dict[str, str]:
+        """The flag of each, by its name."""
+        changes = {}
+        if self.unit:
+            changes[f"unit {self.unit}"] = f"--prefix-match-unit {self.unit}"
+        if self.dense:
+            changes["dense retention"] = "--prefix-cache-retention-interval None"
+        if self.fixed_policy:
+            changes["fixed policy"] = "--prefix-cache-resume-policy fixed"
+        return changes
+
+    @property
     def flags(self) -> list[str]:
-        return [
-            *["--prefix-match-unit", str(self.unit)] * bool(self.unit),
-            *["--prefix-cache-retention-interval", "None"] * self.dense,
-            *["--prefix-cache-resume-policy", "fixed"] * self.fixed_policy,
-        ]
+        return " ".join(self._changes.values()).split()
 
     @property
     def name(self) -> str:
-        words = ["patched" if self.patched else "stock"]
-        words += [f"unit {self.unit}"] * bool(self.unit)
-        words += ["dense retention"] * self.dense + ["fixed policy"] * self.fixed_policy
-        return ", ".join(words)
+        return ", ".join(["patched" if self.patched else "stock", *self._changes])
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Row:
     median_excess: int
     scheduler_ms: float
     p95_excess: int = 0
+    hits: Sequence[int] = ()
 
 
 def units(layout: Layout) -> list[int]:
@@ -73,9 +79,47 @@ def units(layout: Layout) -> list[int]:
     return found
 
 
-def best(rows: Sequence[Row]) -> Row:
-    """The patched row to use: that with no flag, unless another clearly gains."""
+def first_round(layout: Layout, given_units: Sequence[int] | None) -> list[Variant]:
+    variants = [Variant(False), Variant(False, layout.unit)]
+    is_sparse = any(group.kind not in ("full", "mla") for group in layout.groups)
+    if is_sparse and layout.retention is not None:
+        variants.append(Variant(False, dense=True))
+    tried = {*(given_units or units(layout)), layout.unit or 0}
+    variants += [Variant(True, unit or None) for unit in sorted({0, *tried})]
+    return list(dict.fromkeys(variants))
+
+
+def second_round(rows: Sequence[Row], has_resume_policy: bool) -> list[Variant]:
+    """What else is worth a replay, given the first round's rows."""
+    chosen = best_patched(rows)
+    unit = (_best_with_a_unit(rows) or chosen).variant.unit
+    unit = chosen.variant.unit or unit
+    variants = [Variant(False, unit)]
+    for row in rows:
+        wins = row.prefill_tokens * (1 + WORTHWHILE) < chosen.prefill_tokens
+        if wins and row.variant.dense:
+            variants.append(replace(chosen.variant, dense=True))
+            variants += [Variant(True, dense=True), Variant(False, unit, dense=True)]
+        elif wins and has_resume_policy:
+            variants.append(Variant(True, fixed_policy=True))
+    tried = {row.variant for row in rows}
+    return [variant for variant in dict.fromkeys(variants) if variant not in tried]
+
+
+def best_patched(rows: Sequence[Row]) -> Row:
+    """The row to use with the series: that with no flag, unless another gains."""
     return _best([row for row in rows if row.variant.patched])
+
+
+def best_stock(rows: Sequence[Row]) -> Row | None:
+    stock = [row for row in rows if not row.variant.patched]
+    return _best(stock) if stock else None
+
+
+def enough(rows: Sequence[Row]) -> Row | None:
+    """The stock row to use, if the series gains less over it than a flag must."""
+    chosen = best_patched(rows)
+    return best_stock([row for row in rows if not _pays(chosen, row)])
 
 
 def _best(rows: Sequence[Row]) -> Row:
@@ -93,6 +137,11 @@ def _best(rows: Sequence[Row]) -> Row:
     return min(good, key=lambda r: (len(r.variant.flags), -(r.variant.unit or 0)))
 
 
+def _best_with_a_unit(rows: Sequence[Row]) -> Row | None:
+    with_unit = (row for row in rows if row.variant.patched and row.variant.unit)
+    return min(with_unit, key=lambda row: row.prefill_tokens, default=None)
+
+
 def _adds_to(variant: Variant, base: Variant) -> bool:
     return set(base.flags) < set(variant.flags)
 
@@ -104,46 +153,16 @@ def _pays(row: Row, base: Row) -> bool:
     )
 
 
-def _best_of_stock(rows: Sequence[Row]) -> Row | None:
-    stock = [row for row in rows if not row.variant.patched]
-    return _best(stock) if stock else None
-
-
-def _enough(rows: Sequence[Row]) -> Row | None:
-    """The stock row to use, if the series gains less over it than a flag must."""
-    chosen = best(rows)
-    stock = [r for r in rows if not r.variant.patched and not _pays(chosen, r)]
-    return _best_of_stock(stock)
-
-
-def follow_ups(rows: Sequence[Row], has_resume_policy: bool) -> list[Variant]:
-    """What else is worth a replay, given the first round's rows."""
-    chosen = best(rows)
-    unit = chosen.variant.unit
-    variants = [Variant(False, unit)] * bool(unit)
-    for row in rows:
-        wins = row.prefill_tokens * (1 + WORTHWHILE) < chosen.prefill_tokens
-        if wins and row.variant.dense:
-            variants.append(replace(chosen.variant, dense=True))
-            variants += [Variant(True, dense=True), Variant(False, unit, dense=True)]
-        elif wins and has_resume_policy:
-            variants.append(Variant(True, fixed_policy=True))
-    tried = {row.variant for row in rows}
-    return [variant for variant in dict.fromkeys(variants) if variant not in tried]
-
-
 def reason(rows: Sequence[Row], refusals: dict[Variant, str], layout: Layout) -> str:
-    """Say why `best` has its flags, or has no unit."""
-    chosen = best(rows)
+    """Say why `best_patched` has its flags, or has no unit."""
+    chosen = best_patched(rows)
     (plain,) = (row for row in rows if row.variant == Variant(True))
-    with_unit = [row for row in rows if row.variant.patched and row.variant.unit]
     if chosen.variant.flags:
-        return f"Against no flag, {_compared(chosen, plain)}."
-    if with_unit:
-        rival = min(with_unit, key=lambda row: row.prefill_tokens)
+        return f"Against no flag, {compared(chosen, plain)}."
+    if rival := _best_with_a_unit(rows):
         return (
             f"No unit pays on this traffic in this pool: with the best, "
-            f"{rival.variant.unit}, {_compared(rival, plain)}."
+            f"{rival.variant.unit}, {compared(rival, plain)}."
         )
     for variant, refusal in refusals.items():
         if variant.patched and variant.unit:
@@ -152,7 +171,7 @@ def reason(rows: Sequence[Row], refusals: dict[Variant, str], layout: Layout) ->
     return f"No unit of {FINEST_UNIT} or more fits inside blocks of {block} tokens."
 
 
-def _compared(row: Row, base: Row) -> str:
+def compared(row: Row, base: Row) -> str:
     change = row.prefill_tokens / base.prefill_tokens - 1
     total = f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
     return (
@@ -160,3 +179,33 @@ def _compared(row: Row, base: Row) -> str:
         f"and the median warm request recomputes {row.median_excess:,} tokens against "
         f"{base.median_excess:,}"
     )
+
+
+def trades(best: Row, rows: Sequence[Row]) -> list[str]:
+    """What some other row does clearly better, and what its kind of row gives up."""
+    found = []
+    rival = min(rows, key=lambda row: row.prefill_tokens)
+    if (more := best.prefill_tokens / rival.prefill_tokens - 1) > EQUAL:
+        found.append(f"{more:.1%} more prefill than `{rival.variant.name}`")
+    for place, field in (
+        ("median", "median_excess"),
+        ("95th percentile", "p95_excess"),
+    ):
+        rival = min(rows, key=lambda row: getattr(row, field))
+        ours, theirs = getattr(best, field), getattr(rival, field)
+        if ours >= theirs + NOTICEABLE:
+            found.append(
+                f"{ours:,} tokens recomputed at the {place}, where "
+                f"`{rival.variant.name}` has {theirs:,}"
+            )
+    base = rows[0]
+    if best.scheduler_ms > max(1.25 * base.scheduler_ms, base.scheduler_ms + 0.1):
+        found.append(
+            f"{best.scheduler_ms:.1f} ms of scheduling a request, where "
+            f"`{base.variant.name}` has {base.scheduler_ms:.1f}"
+        )
+    if best.variant.unit:
+        found.append("a hit's length tells clients more (see cache_salt)")
+    if not best.variant.patched:
+        found.append("none of the series' fixes (see `kvpatch check`)")
+    return found

@@ -11,14 +11,16 @@ from kvpatch.advise.job import Model
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim import Group, Layout, Simulator, min_blocks, startup, traits
 from kvpatch.sim.capabilities import cache_utils, vllm
-from kvpatch.sim.config import changed
+from kvpatch.sim.config import changed, make_config
 from kvpatch.sim.connectors import cpu_offload
-from kvpatch.sim.layers import specs_in
-from kvpatch.traffic.front_end import one_line as one_line
-from kvpatch.traffic.tokenizing import Source
+from kvpatch.sim.layers import groups_of, specs_in
+from kvpatch.traffic.flags import inspect_classes_here
+from kvpatch.traffic.front_end import one_line
 
 _ENDLESS_BYTES = 1 << 60
 _ENDLESS_BLOCKS = 1 << 30
+_NO_UNIT = 1 << 30
+"""A --mamba-block-size that no unit equals, and so keeps Mamba's page."""
 # The name of a manager, or of a spec where that is also the policy -> the kind of
 # group, and the parameter that is its window.
 _KINDS = {
@@ -54,28 +56,18 @@ class Shape:
     tier_bytes: int = 0
     """Of `--kv-offloading-size`, where the replays can follow it."""
 
+    def size_of(self, blocks: int) -> str:
+        sizes = [f"{int(blocks * self.tokens_per_block):,} tokens"]
+        if self.block_bytes:
+            sizes.insert(0, f"{blocks * self.block_bytes / (1 << 30):,.2f} GiB")
+        return f"{blocks:,} blocks ({', '.join(sizes)})"
+
 
 def _unbuildable(what: Model, error: Exception) -> KvpatchError:
     return KvpatchError(
         Exit.UNSUPPORTED,
         f"vLLM can't build {what.name} here ({one_line(error)}): start a "
         "patched server once, and give its log to `kvpatch advise --layout`",
-    )
-
-
-def tokenizer_source(what: Model, args: Namespace) -> Source | None:
-    name = args.tokenizer or what.tokenizer or what.name
-    if name is None:
-        return None
-    return Source(
-        name,
-        args.tokenizer_revision or args.revision,
-        args.trust_remote_code,
-        args.chat_template,
-        args.default_chat_template_kwargs or {},
-        what.name,
-        tuple(what.flags),
-        tuple(args.served_model_name or ()),
     )
 
 
@@ -101,8 +93,12 @@ class Deployment:
                 self.layout = replace(self.layout, retention=default)
             if (args.max_model_len or 0) > 0:
                 self.layout = replace(self.layout, max_model_len=args.max_model_len)
+            if args.mamba_block_size:
+                self.layout = replace(
+                    self.layout, mamba_block_size=args.mamba_block_size
+                )
             return
-        failures = model.inspect_classes_here()
+        failures = inspect_classes_here()
         try:
             self.config = model.make_config(args)
         except Exception as error:
@@ -117,13 +113,19 @@ class Deployment:
             raise _unbuildable(what, error) from None
 
     def _plan(self, unit: int | None) -> startup.Plan:
-        """Plan afresh, since a layer's checkpoints and refusals depend on the unit."""
+        """Plan afresh, since a layer's checkpoints and refusals depend on the unit.
+
+        Mamba's block stays its page here: whether to lower it is for each replay.
+        """
         base = self.config
         config = changed(
             base,
             model_config=changed(base.model_config),
             cache_config=changed(
-                base.cache_config, prefix_match_unit=unit, num_gpu_blocks_override=None
+                base.cache_config,
+                prefix_match_unit=unit,
+                num_gpu_blocks_override=None,
+                requested_mamba_block_size=_NO_UNIT,
             ),
         )
         if not traits.retention_setting:
@@ -164,6 +166,7 @@ class Deployment:
                 "enable_mamba_shared_prefix_checkpoint", False
             ),
             resume_policy=vars(cache).get("prefix_cache_resume_policy", "adaptive"),
+            mamba_block_size=self.args.mamba_block_size,
         )
 
     def _groups(self, layout: Layout) -> list[Any] | None:
@@ -182,7 +185,23 @@ class Deployment:
             )
         elif tier_blocks:
             tier = cpu_offload(tier_blocks)
-        return Simulator(layout, groups=self._groups(layout), base=self.config, **tier)
+        groups = self._groups(layout)
+        if self._connector_keeps_page(layout, groups):
+            layout = replace(layout, mamba_block_size=_NO_UNIT)
+        simulator = Simulator(layout, groups=groups, base=self.config, **tier)
+        if groups:
+            built = tuple(map(_group, simulator.cache.kv_cache_groups))
+            simulator.layout = replace(simulator.layout, groups=built)
+        return simulator
+
+    def _connector_keeps_page(self, layout: Layout, groups: list[Any] | None) -> bool:
+        """The replays lack the user's own connector, but not this effect of it."""
+        if not (traits.unit_blocks and self.args.kv_transfer_config):
+            return False
+        config = make_config(layout, self.config)
+        config.kv_transfer_config = self.args.kv_transfer_config
+        lower = vllm("v1.core.mamba_unit_blocks").lower_mamba_blocks
+        return lower(config, groups or groups_of(layout)) is None
 
     def _block_bytes(self) -> int:
         """On one rank, of all pipeline stages together."""

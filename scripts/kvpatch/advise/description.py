@@ -7,10 +7,11 @@ import itertools
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from kvpatch.advise import start_up
 from kvpatch.sim.layout import Group, Kind, Layout
 from kvpatch.traffic.files import BadInput, numbered_lines
 
@@ -40,6 +41,8 @@ _SETTINGS: _Values = {
     "lookahead": range(1025),
     "dcp": range(1, 1025),
     "checkpoint_alignment": range(1, _MAX_TOKENS + 1),
+    "prefill_chunk_alignment": range(1, _MAX_TOKENS + 1),
+    "mamba_block_size": range(1, _MAX_TOKENS + 1),
     "blocks": range(1, 1 << 40),
     "block_bytes": range(1, 1 << 40),
     "resume_policy": {"adaptive": "adaptive", "fixed": "fixed"},
@@ -49,9 +52,6 @@ _SETTINGS: _Values = {
     "kv_events": _SWITCH,
 }
 _HAS_GROUP = re.compile(r"\b(page|block)\s*=", re.IGNORECASE)
-# A log may wrap the line in colours or in JSON.
-_LOGGED = re.compile(r"KV cache layout: ([\w ;]*\b(?:page|block)=[\w =;]+)")
-_LOGGED_LENGTH = re.compile(r"Maximum concurrency for ([\d,]+) tokens per request")
 
 
 @dataclass(frozen=True)
@@ -67,35 +67,33 @@ def is_inline(argument: str) -> bool:
 
 def load(argument: str, dense: bool = False) -> Description:
     """Read a description, a file that holds one, or an engine's log."""
-    if is_inline(argument):
-        source, lines = "--layout", iter(enumerate(argument.splitlines(), 1))
-        return parse(source, _find_in_log(source, lines), dense)
-    found = _find_in_log(argument, numbered_lines(Path(argument)))
-    return parse(argument, found, dense)
+    source = "--layout" if is_inline(argument) else argument
+
+    def lines() -> Iterable[tuple[int, str]]:
+        if source == argument:
+            return numbered_lines(Path(argument))
+        return enumerate(argument.splitlines(), 1)
+
+    logged = start_up.read(lines())
+    first = list(itertools.islice(lines(), _MAX_LINES))
+    if (
+        logged.layout
+        or logged.settings
+        or any(re.search(r"\bINFO \d", x) for _, x in first)
+    ):
+        return of_start_up(source, logged, dense)
+    return parse(source, first, dense)
 
 
-def _find_in_log(
-    source: str, lines: Iterable[tuple[int, str]]
-) -> list[tuple[int, str]]:
-    """Return the layout that a log's last start gives. All lines, if it is no log."""
-    first, logged, length = [], None, None
-    for number, line in lines:
-        if number <= _MAX_LINES:
-            first.append((number, line))
-        if match := _LOGGED.search(line):
-            logged = number, match[1]
-        elif match := _LOGGED_LENGTH.search(line):
-            length = number, f"max_model_len={match[1].replace(',', '')}"
-    if logged:
-        return (
-            [logged, length]
-            if length and "max_model_len" not in logged[1]
-            else [logged]
-        )
-    if length or any(re.search(r"\bINFO \d", line) for _, line in first):
+def of_start_up(
+    source: str, logged: start_up.StartUp, dense: bool = False
+) -> Description:
+    if not logged.layout:
         problem = "this log has no `KV cache layout:` line, which only a patched engine"
         raise BadInput(source, f"{problem} writes")
-    return first
+    number, text = logged.layout
+    more = [f"{k}={v}" for k, v in logged.settings.items() if f"{k}=" not in text]
+    return parse(source, [(number, ";".join([text, *more]))], dense)
 
 
 def parse(source: str, lines: Iterable[tuple[int, str]], dense: bool) -> Description:
@@ -119,7 +117,19 @@ def parse(source: str, lines: Iterable[tuple[int, str]], dense: bool) -> Descrip
     settings: dict[str, Any] = {"retention": None if dense else 0, **given}
     for name in ("blocks", "block_bytes"):
         settings.pop(name, None)
-    return Description(Layout(tuple(groups), **settings), given)
+    return Description(_with_mambas_page(Layout(tuple(groups), **settings)), given)
+
+
+def _with_mambas_page(layout: Layout) -> Layout:
+    """A Mamba block of one unit was lowered from full attention's, at start-up."""
+    pages = [group.page for group in layout.groups if group.kind in ("full", "mla")]
+    groups = [
+        replace(group, page=max(group.page, min(pages, default=0)))
+        if (group.kind, group.page) == ("mamba", layout.unit)
+        else group
+        for group in layout.groups
+    ]
+    return replace(layout, groups=tuple(groups))
 
 
 def _groups(word: str, words: list[str]) -> list[Group]:
@@ -174,7 +184,11 @@ def groups_text(groups: Iterable[Group]) -> str:
     for group, equal in itertools.groupby(groups):
         count = len(list(equal))
         words = [group.kind, f"block={group.page}"]
-        words += [f"window={group.window}"] * bool(group.window)
-        words += [f"count={count}"] * (count > 1) + ["draft=true"] * group.draft
+        if group.window:
+            words.append(f"window={group.window}")
+        if count > 1:
+            words.append(f"count={count}")
+        if group.draft:
+            words.append("draft=true")
         statements.append(" ".join(words))
     return "; ".join(statements)

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 
 from kvpatch.advise.description import Description
+from kvpatch.side import Overlay
 from kvpatch.traffic.options import Options
-
-Overlay = dict[str, bytes]
-"""Source files that stand in for the target's, by path from its root."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +16,6 @@ class Model:
     device: str = "gpu"
     description: Description | None = None
     """Takes the place of the model's layers. The tokenizer is still the model's."""
-    tokenizer: str | None = None
-    """Where that is, unless the flags say so, if not with the config."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +23,16 @@ class Job:
     root: str
     """The folder that holds vllm/."""
     model: Model
-    stock: Overlay = field(default_factory=dict)
-    patched: Overlay = field(default_factory=dict)
+    overlays: dict[bool, Overlay] = field(default_factory=dict)
+    """By whether the side is the patched one."""
     memory: int | None = None
     tokens: int | None = None
+    logged_tokens: int | None = None
+    """The pool in the server's log, which counts if nothing else gives one."""
+    logged_by_patched: bool = False
+    """The trace is known to come from a patched server."""
     fresh_pool: bool = False
     units: list[int] | None = None
     trace: str | None = None
     trace_options: Options = Options()
-    scratch: str | None = None
-    """A folder that lasts as long as the call. `launch` sets it."""
+    notes: tuple[str, ...] = ()

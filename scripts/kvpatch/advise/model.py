@@ -10,8 +10,6 @@ from unittest import mock
 
 from kvpatch.advise import gpu
 from kvpatch.sim.capabilities import traits, vllm
-from kvpatch.traffic.flags import inspect_classes_here as inspect_classes_here
-from kvpatch.traffic.flags import parse_flags as parse_flags
 
 DRAFTERS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")
 

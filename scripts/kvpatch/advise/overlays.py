@@ -1,6 +1,5 @@
 """The target's files as stock has them, and as the series would leave them."""
 
-from kvpatch.advise.job import Overlay
 from kvpatch.contents import Files, read_file
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.files import locked
@@ -9,6 +8,7 @@ from kvpatch.installer.sandbox import sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.pins import Pin, get_pin
 from kvpatch.series import require_series
+from kvpatch.side import Overlay
 from kvpatch.target import Target
 
 

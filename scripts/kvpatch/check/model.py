@@ -5,8 +5,7 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvpatch.advise import launch
-from kvpatch.advise.commands import named_model
+from kvpatch.advise.commands import answers, named_model
 from kvpatch.advise.job import Job
 from kvpatch.check import scheduler
 from kvpatch.check.probes.registry import Probe
@@ -47,7 +46,7 @@ def build(name: str, flags: list[str], target: Target) -> Served:
         note(f"building {name} with {target.python}")
         job = Job(str(target.root), model)
         try:
-            found = launch.call(target.python, "check.survey.survey", job)
+            (found,) = answers(target.python, "kvpatch.check.survey.survey", job)
         except KvpatchError as error:
             if error.code is Exit.USAGE:
                 raise

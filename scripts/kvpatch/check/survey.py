@@ -1,22 +1,24 @@
 """What a deployment has, by the target as it is. This runs in vLLM's interpreter."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from kvpatch.advise import description, model
+from kvpatch.advise import description, trials
 from kvpatch.advise.deployment import Deployment
 from kvpatch.advise.job import Job
-from kvpatch.advise.side import Side, import_vllm
 from kvpatch.check import reach
+from kvpatch.side import Side
+from kvpatch.traffic.flags import parse_flags
 
 
-def survey(job: Job) -> dict[str, Any]:
-    return Side().submit(_survey, job).result()
+def survey(job: Job) -> Iterator[dict[str, Any]]:
+    yield Side().submit(_survey, job).result()
 
 
 def _survey(job: Job) -> dict[str, Any]:
-    import_vllm(job.root, {}, job.model.device)
+    trials.import_vllm(job.root, {}, job.model.device)
     assert job.model.name is not None
-    args = model.parse_flags(job.model.name, job.model.flags, strict=True)
+    args = parse_flags(job.model.name, job.model.flags, strict=True)
     deployment = Deployment(job.model, args)
     return {
         "layout": description.groups_text(deployment.layout.groups),

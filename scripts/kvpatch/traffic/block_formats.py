@@ -1,11 +1,21 @@
 """The formats that hold no text: kv-cache-tester's sessions and Mooncake's."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
 
 import msgspec
 
-from kvpatch.traffic.records import Blocks, Count, Positive, Record, Reply
+from kvpatch.traffic.files import Ledger
+from kvpatch.traffic.records import (
+    Blocks,
+    Count,
+    Fields,
+    Positive,
+    Record,
+    Reply,
+    Scope,
+    checked,
+)
 
 SESSION_BLOCK = 64
 MOONCAKE_BLOCK = 512
@@ -24,7 +34,7 @@ class _Turn(msgspec.Struct):
 class _Session(msgspec.Struct):
     requests: list[_Turn]
     block_size: Positive | None = None
-    hash_id_scope: str = "local"
+    hash_id_scope: Literal["local", "global"] = "local"
 
 
 class _Mooncake(msgspec.Struct):
@@ -35,16 +45,13 @@ class _Mooncake(msgspec.Struct):
 
 
 def session(
-    fields: Any, line: int, number: int, block_size: int | None
-) -> Iterator[Record | str]:
-    """Yield a session's requests, and a remark for each entry that has none."""
-    found = msgspec.convert(fields, _Session, strict=False)
+    fields: Fields, number: int, block_size: int | None, ledger: Ledger
+) -> Iterator[Record]:
+    found = checked(fields, _Session, "not a session")
     size = found.block_size or block_size or SESSION_BLOCK
-    if found.hash_id_scope not in ("local", "global"):
-        raise ValueError("hash_id_scope must be `local` or `global`")
-    scope = number if found.hash_id_scope == "local" else None
+    scope = Scope(salt=number if found.hash_id_scope == "local" else None)
 
-    def walk(turns: list[_Turn], path: str, start: float) -> Iterator[Record | str]:
+    def walk(turns: list[_Turn], path: str, start: float) -> Iterator[Record]:
         if path.count(".") >= MAX_DEPTH:
             raise ValueError(f"sub-agents nest deeper than {MAX_DEPTH}, the limit")
         time = start - 1
@@ -57,22 +64,22 @@ def session(
                     raise ValueError(f"{place} needs `in`, 1 or more, and `out`")
                 time = now
                 prompt = _blocks(f"{place}: ", turn.hash_ids, size, turn.length)
-                yield Record(line, prompt, Reply(length=turn.out), time, scope, number)
+                yield Record(prompt, Reply(length=turn.out), time, scope, number)
                 if path:
-                    yield "Sub-agents' requests, replayed with their sessions"
+                    ledger.remark("Sub-agents' requests, replayed with their sessions")
             elif not turn.requests:
-                yield "Entries without hash_ids, left out"
+                ledger.remark("Entries without hash_ids, left out")
             if turn.requests:
                 yield from walk(turn.requests, f"{place}.", now)
 
     return walk(found.requests, "", 0)
 
 
-def mooncake(fields: Any, line: int, block_size: int | None) -> Record:
-    found = msgspec.convert(fields, _Mooncake, strict=False)
+def mooncake(fields: Fields, block_size: int | None) -> Iterator[Record]:
+    found = checked(fields, _Mooncake, "not in Mooncake's format")
     size = block_size or MOONCAKE_BLOCK
     prompt = _blocks("", found.hash_ids, size, found.input_length)
-    return Record(line, prompt, Reply(length=found.output_length), found.timestamp)
+    yield Record(prompt, Reply(length=found.output_length), found.timestamp)
 
 
 def _blocks(place: str, ids: list[int | str], size: int, length: int) -> Blocks:

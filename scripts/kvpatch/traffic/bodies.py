@@ -2,16 +2,17 @@
 
 import json
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
-from kvpatch.traffic.records import _Api, _Request
+from kvpatch.traffic.records import Api, Fields, Request
 
-Fields = dict[str, Any]
-TURNS_KEY = {"chat/completions": "messages", "messages": "messages"}
-TURNS_KEY |= {"responses": "input", "completions": "prompt"}
-
-_ANTHROPIC_KEYS = {"system", "stop_sequences", "anthropic_version", "output_config"}
+TURNS_KEY: dict[Api, str] = {
+    "chat/completions": "messages",
+    "completions": "prompt",
+    "responses": "input",
+    "messages": "messages",
+}
+_ANTHROPIC_KEYS = "system", "stop_sequences", "anthropic_version", "output_config"
 _ANTHROPIC_PARTS = ("tool_use", "tool_result", "redacted_thinking", "image")
 _BILLING_HEADER = "x-anthropic-billing-header"
 _TEXT_KEYS = "text", "content", "output"
@@ -19,11 +20,19 @@ _TEXT_KEYS = "text", "content", "output"
 _MEDIA = ("image", "audio", "video", "file", "document", "embeds")
 
 
+def first(fields: Fields, keys: tuple[str, ...]) -> Any:
+    """Return the value of the first of the keys that has one."""
+    for key in keys:
+        if key in fields and fields[key] is not None:
+            return fields[key]
+    return None
+
+
 def _dicts(value: Any) -> list[Fields]:
     return [x for x in value if isinstance(x, dict)] if isinstance(value, list) else []
 
 
-def api_of_messages(body: Fields, reply_api: _Api) -> _Api:
+def api_of_messages(body: Fields, reply_api: Api) -> Api:
     """Tell Anthropic's form from OpenAI's, where no URL does."""
     messages, tools = _dicts(body.get("messages")), _dicts(body.get("tools"))
     if any("function" in tool for tool in tools) or any(
@@ -33,28 +42,36 @@ def api_of_messages(body: Fields, reply_api: _Api) -> _Api:
     parts = [part for m in messages for part in _dicts(m.get("content"))]
     is_anthropic = (
         reply_api == "messages"
-        or any(body.get(key) for key in _ANTHROPIC_KEYS)
+        or any(map(body.get, _ANTHROPIC_KEYS))
         or any("input_schema" in tool for tool in tools)
         or any(p.get("type") in _ANTHROPIC_PARTS or "signature" in p for p in parts)
     )
     return "messages" if is_anthropic else "chat/completions"
 
 
-def turns(request: _Request) -> Iterator[Any]:
-    """Yield the system prompt, and each message or item."""
+def turns(request: Request) -> list[Any]:
+    """Return the system prompt, and each message or item."""
     body = request.body
-    if system := body.get("instructions") or body.get("system"):
-        yield system
     entries = body[TURNS_KEY[request.api]]
-    yield from entries if isinstance(entries, list) else [entries]
+    entries = entries if isinstance(entries, list) else [entries]
+    system = body.get("instructions") or body.get("system")
+    return [system, *entries] if system else entries
+
+
+def is_the_models(turn: Any) -> bool:
+    """Whether the model wrote this message or item."""
+    return isinstance(turn, dict) and (
+        turn.get("role") == "assistant"
+        or turn.get("type") in ("reasoning", "function_call")
+    )
 
 
 def gist(value: Any) -> str:
     """Return a turn's text, which stays the same when a client sends the turn again."""
+    if isinstance(value, dict):
+        value = first(value, _TEXT_KEYS)
     if isinstance(value, str):
         return "" if value.startswith(_BILLING_HEADER) else value
-    if isinstance(value, dict):
-        value = [value.get(key) for key in _TEXT_KEYS]
     return "".join(map(gist, value)) if isinstance(value, list) else ""
 
 
@@ -69,11 +86,11 @@ def reasoning(message: Fields) -> str:
 
 
 def previous_response(prompt: object) -> str | None:
-    name = isinstance(prompt, _Request) and prompt.body.get("previous_response_id")
+    name = isinstance(prompt, Request) and prompt.body.get("previous_response_id")
     return str(name) if name else None
 
 
-def without_media(turn: Any, api: _Api, found: list[Fields]) -> Any:
+def without_media(turn: Any, api: Api, found: list[Fields]) -> Any:
     """Put a few tokens of text in place of each image, sound or file.
 
     So no URL in a log is ever opened. The parts that went are added to `found`.

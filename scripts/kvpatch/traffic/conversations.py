@@ -1,13 +1,15 @@
 """Groups requests into conversations where a trace doesn't, and samples those."""
 
+import itertools
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from kvpatch.traffic import bodies
 from kvpatch.traffic.calls import Workload
-from kvpatch.traffic.records import Blocks, Chat, Record, _Request
+from kvpatch.traffic.files import Ledger
+from kvpatch.traffic.records import Blocks, Record, Request
 
 # Prompts that part ways this often at one place are strangers with a common opening,
 # such as a system prompt. Fewer are one conversation's retries and edits.
@@ -19,15 +21,14 @@ _PIECE = 256
 def _pieces(record: Record) -> Iterator[tuple[object, int]]:
     """Yield each piece of a prompt, and how far it falls short of a whole one."""
     prompt = record.prompt
-    if isinstance(prompt, _Request) and prompt.api == "completions":
+    if isinstance(prompt, Request) and prompt.api == "completions":
         prompt = prompt.body["prompt"]
     if isinstance(prompt, Blocks):
         for count, name in enumerate(prompt.ids, 1):
             yield name, max(count * prompt.block_size - prompt.length, 0)
-    elif isinstance(prompt, _Request):
-        yield from ((bodies.gist(turn), 0) for turn in bodies.turns(prompt))
-    elif isinstance(prompt, Chat):
-        yield from ((bodies.gist(turn), 0) for turn in prompt.messages)
+    elif isinstance(prompt, Request):
+        for turn in bodies.turns(prompt):
+            yield bodies.gist(turn), 0
     else:
         for start in range(0, len(prompt), _PIECE):
             piece = tuple(prompt[start : start + _PIECE])
@@ -99,7 +100,7 @@ class Conversations:
         return first
 
 
-def _count(workload: Workload, endings: Sequence[Sequence[int]]) -> int:
+def count(workload: Workload, endings: Sequence[Sequence[int]]) -> int:
     """Count the requests that neither repeat nor extend a conversation's first.
 
     Unlike `Conversations`, this tells even two strangers on one system prompt apart.
@@ -117,23 +118,36 @@ def _count(workload: Workload, endings: Sequence[Sequence[int]]) -> int:
     return len(set(firsts))
 
 
-def sample(
-    conversations: Sequence[int], budget: float, costs: Sequence[float] | None = None
-) -> list[int]:
-    """Return the indices of whole conversations' requests that fit the budget.
+def sample(conversations: Sequence[int], budget: int) -> list[int]:
+    """Return the indices of so many requests, from whole conversations.
 
-    A request costs 1 unless `costs` says otherwise. The choice is the same on
-    every run. The last conversation chosen is cut short, so that long ones are as
-    likely to be in the sample as short ones.
+    The choice is the same on every run. The last conversation chosen is cut short,
+    so that long ones are as likely to be in the sample as short ones.
     """
-    members: Mapping[int, list[int]] = {number: [] for number in conversations}
+    members: dict[int, list[int]] = {}
     for index, number in enumerate(conversations):
-        members[number].append(index)
-    chosen: list[int] = []
-    for indices in random.Random(0).sample(list(members.values()), len(members)):
-        for index in indices:
-            budget -= costs[index] if costs else 1
-            if budget < 0 and chosen:
-                return sorted(chosen)
-            chosen.append(index)
-    return sorted(chosen)
+        members.setdefault(number, []).append(index)
+    shuffled = random.Random(0).sample(list(members.values()), len(members))
+    return sorted(itertools.islice(itertools.chain.from_iterable(shuffled), budget))
+
+
+def recover_replies(records: Sequence[Record], ledger: Ledger) -> None:
+    """Give a request whose reply is not logged the one that the next sends back."""
+    unanswered: dict[int, Record] = {}
+    for record in records:
+        request = record.prompt
+        if not isinstance(request, Request) or request.api == "completions":
+            continue
+        ledger.line = record.line
+        turns, keys = bodies.turns(request), [key for _, key, _ in prefixes(record)]
+        for count, key in enumerate(keys[:-1], 1):
+            if key in unanswered and bodies.is_the_models(turns[count]):
+                earlier = unanswered.pop(key)
+                said = list(itertools.takewhile(bodies.is_the_models, turns[count:]))
+                is_items = request.api == "responses"
+                earlier.reply.content = {"output": said} if is_items else said[0]
+                earlier.reply.api = request.api
+                remark = "Replies that are logged only in the next request's history"
+                ledger.remark(remark, earlier.line)
+        if not record.reply.content:
+            unanswered[keys[-1]] = record

@@ -1,109 +1,84 @@
-"""Tells which format a trace has, and yields its requests."""
+"""Tells which format a trace of JSON has, and yields its requests."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import msgspec
-
-from kvpatch.traffic import block_formats, litellm, server_log, text_formats
-from kvpatch.traffic.files import FORMS, BadInput, json_records
-from kvpatch.traffic.records import Record, Reply
+from kvpatch.traffic import batches, block_formats, json_files, litellm, text_formats
+from kvpatch.traffic.files import Ledger
+from kvpatch.traffic.records import Fields, Record
 
 SESSIONS, MOONCAKE, TEXT = "sessions", "Mooncake's format", "text or token ids"
-_TEXT_KEYS = (
-    *text_formats.PROMPT_KEYS,
-    *text_formats.ENVELOPE_KEYS,
-    *text_formats.TRANSCRIPT_KEYS,
-    "custom_id",
-)
+_TEXT_KEYS = {*text_formats.REQUEST_KEYS, *text_formats.TRANSCRIPT_KEYS, "custom_id"}
 
 
-class Reader:
-    """Iterates over a trace's requests, in the file's order, as often as asked."""
-
-    def __init__(self, path: Path, block_size: int | None = None) -> None:
-        self.path = path
+class JsonTrace:
+    def __init__(
+        self, ledger: Ledger, block_size: int | None, served_names: Collection[str]
+    ) -> None:
         self.format: str | None = None
         """That of the first record."""
-        self.remarks: Counter[str] = Counter()
-        """What the last pass left out or simplified, and how often."""
-        self.unread: set[str] = set()
-        """The fields beside a request that were passed over."""
+        self._ledger = ledger
         self._block_size = block_size
-        self._log = server_log.Log(path) if _is_server_log(path) else None
-        # A batch's results follow its requests, so they serve from the second pass.
-        self._results: dict[str, Reply] = {}
+        self._texts = text_formats.TextRecords(served_names)
+        self._pairs = batches.Pairs()
 
-    def __iter__(self) -> Iterator[tuple[int, Record]]:
-        """Yield each request with the number of the file's record that holds it."""
-        self.remarks.clear()
-        for number, found in self._of_log(self._log) if self._log else self._of_json():
-            if not isinstance(found, str):
-                yield number, found
-            elif found.startswith(text_formats._UNREAD):
-                self.unread.add(found.removeprefix(text_formats._UNREAD))
-            else:
-                self.remarks[found] += 1
+    def scan(self) -> Iterator[Record]:
+        """Yield every request. That of a batch lacks its reply."""
+        for entry, found in json_files.records(self._ledger):
+            fields = self._as_fields(found)
+            if self.format == TEXT and "custom_id" in fields:
+                self._pairs.add(fields, entry, self._ledger)
+                if batches.is_result(fields):
+                    continue
+            yield from self._read(fields, entry, self._ledger)
+        self._pairs.count_strays(self._ledger)
 
-    def _of_log(self, log: server_log.Log) -> Iterator[tuple[int, Record | str]]:
-        self.format = TEXT
-        return enumerate(log)
+    def fetch(self, entries: Collection[int]) -> Iterator[Record]:
+        """Yield the requests of those records, and decode no others."""
+        ledger = Ledger(self._ledger.path)  # The scan has made the remarks.
+        result_of = self._pairs.result_of
+        wanted = {*entries, *(result_of[n] for n in entries if n in result_of)}
+        found = {n: (ledger.line, x) for n, x in json_files.records(ledger, wanted)}
+        for entry in sorted(entries):
+            self._ledger.line, fields = found.pop(entry)
+            if entry in result_of:
+                fields |= batches.response(found[result_of[entry]][1])
+            yield from self._read(self._as_fields(fields), entry, ledger)
 
-    def _of_json(self) -> Iterator[tuple[int, Record | str]]:
-        answered: set[int] = set()
-        for number, (line, fields) in enumerate(json_records(self.path)):
-            try:
-                for found in self._read(fields, line, number, answered):
-                    yield number, found
-            except (ValueError, msgspec.MsgspecError) as problem:
-                raise BadInput(f"{self.path}:{line}", problem) from None
-            except RecursionError:
-                message = "nested deeper than Python's limit of about 1,000 levels"
-                raise BadInput(f"{self.path}:{line}", message) from None
+    def _as_fields(self, found: Any) -> Fields:
+        if isinstance(found, list) and self.format in (None, TEXT):
+            found = {"token_ids": found}
+        if not isinstance(found, dict):
+            raise ValueError(json_files.FORMS)
+        self.format = self.format or _format_of(found)
+        return found
 
-    def _read(
-        self, fields: Any, line: int, number: int, answered: set[int]
-    ) -> Iterator[Record | str]:
-        if isinstance(fields, list) and self.format in (None, TEXT):
-            fields = {"token_ids": fields}
-        if not isinstance(fields, dict):
-            raise ValueError(FORMS)
-        self.format = self.format or _format_of(fields)
+    def _read(self, fields: Fields, entry: int, ledger: Ledger) -> Iterator[Record]:
+        records: Iterator[Record]
         if self.format == SESSIONS:
-            yield from block_formats.session(fields, line, number, self._block_size)
+            records = block_formats.session(fields, entry, self._block_size, ledger)
         elif self.format == MOONCAKE:
-            yield block_formats.mooncake(fields, line, self._block_size)
-        elif text_formats.is_batch_result(fields):
-            self._results[str(fields["custom_id"])] = text_formats.batch_result(fields)
-        elif text_formats.is_transcript(fields):
-            yield from text_formats.transcript(fields, line, number, answered)
+            records = block_formats.mooncake(fields, self._block_size)
+        elif litellm.is_record(fields):
+            logged = litellm.as_logged(fields, ledger)
+            records = self._texts.read(logged, entry, ledger) if logged else iter(())
+        elif "custom_id" in fields:
+            records = self._texts.read(batches.as_logged(fields), entry, ledger)
         else:
-            result = self._results.get(str(fields.get("custom_id")))
-            yield from text_formats.request(fields, line, result)
+            records = self._texts.read(fields, entry, ledger)
+        for record in records:
+            record.entry, record.line = entry, self._ledger.line
+            yield record
 
 
-def _is_server_log(path: Path) -> bool:
-    with suppress(BadInput, ValueError):
-        for _, fields in json_records(path):
-            if (
-                isinstance(fields, list)
-                or isinstance(fields, dict)
-                and _format_of(fields)
-            ):
-                return False
-            break
-    return server_log.is_log(path)
-
-
-def _format_of(fields: dict[str, Any]) -> str:
+def _format_of(fields: Fields) -> str:
+    if "custom_id" in str(fields.get("requests"))[:1000]:
+        raise ValueError("write a batch's requests one a line: jq -c '.requests[]'")
     if "requests" in fields:
         return SESSIONS
     if "hash_ids" in fields:
         return MOONCAKE
-    if any(key in fields for key in _TEXT_KEYS) or litellm.is_record(fields):
+    if not _TEXT_KEYS.isdisjoint(fields) or litellm.is_record(fields):
         return TEXT
     raise ValueError(
         "a record needs one of `messages`, `prompt`, `body`, `request`, "

@@ -14,7 +14,7 @@ from unittest import mock
 from kvpatch.sim.capabilities import has_module, vllm
 from kvpatch.sim.config import changed
 from kvpatch.traffic import flags
-from kvpatch.traffic.records import MAX_TOKENS, _Request
+from kvpatch.traffic.records import MAX_TOKENS, Request
 
 # An endpoint -> its package, the class of its body, its handler and that one's method.
 _ENDPOINTS = {
@@ -150,7 +150,7 @@ class FrontEnd:
         package, name, _, _ = _ENDPOINTS[api]
         return getattr(vllm(f"entrypoints.{package}.protocol"), name)
 
-    def ignored(self, request: _Request) -> set[str]:
+    def ignored(self, request: Request) -> set[str]:
         """Return the fields of a body that vLLM doesn't know."""
         return request.body.keys() - self._body_class(request.api).model_fields.keys()
 
@@ -166,7 +166,7 @@ class FrontEnd:
         stored = SimpleNamespace(id=response, output=sent.input)
         self._responses.response_store[response] = stored
 
-    def render(self, request: _Request, response: str | None = None) -> list[int]:
+    def render(self, request: Request, response: str | None = None) -> list[int]:
         """`response` names its answer, if a later request may refer to that."""
         body = {k: v for k, v in request.body.items() if k not in _OF_DELIVERY}
         body["model"] = _NAME

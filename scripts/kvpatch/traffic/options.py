@@ -21,6 +21,8 @@ class Options:
     partial_block: str = "continued"
     stagger: float = 20
     """Seconds between the starts of sessions that each have a clock of their own."""
+    max_model_len: int | None = None
+    """Longer prompts are left out, and replies end there, as on the server."""
 
 
 def whole_number(least: int, most: int = 1 << 24) -> Callable[[str], int]:

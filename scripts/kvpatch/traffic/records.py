@@ -1,8 +1,7 @@
 """A recorded request, whatever the format that it came in."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -10,14 +9,24 @@ MAX_TOKENS = 1 << 24
 """Of a prompt or a reply."""
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
-TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]]
-Message = dict[str, Any]
-_Api = Literal["chat/completions", "completions", "responses", "messages"]
+TokenIds = Annotated[
+    list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]],
+    msgspec.Meta(max_length=MAX_TOKENS),
+]
+Fields = dict[str, Any]
+Api = Literal["chat/completions", "completions", "responses", "messages"]
 """The path of an endpoint, after /v1/."""
 
 
-@dataclass(frozen=True)
-class Blocks:
+def checked(value: Any, kind: Any, name: str) -> Any:
+    """Return a value as that type. Numbers may be spelt as strings."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as problem:
+        raise ValueError(f"{name}: {problem}") from None
+
+
+class Blocks(msgspec.Struct):
     """A prompt of which only the length and an id for each block were recorded."""
 
     ids: list[int | str]
@@ -25,43 +34,41 @@ class Blocks:
     length: int
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    options: dict[str, Any] = field(default_factory=dict)
-    """For the chat template: the tools, and the request's own switches."""
-
-
-@dataclass(frozen=True)
-class _Request:
+class Request(msgspec.Struct):
     """A body as a client sends it, for vLLM to render."""
 
-    api: _Api
-    body: dict[str, Any]
+    api: Api
+    body: Fields
 
 
-@dataclass(frozen=True)
-class Reply:
-    content: Message | str | list[int] | None = None
-    length: int | None = None
-    """In tokens, where the log counts them."""
+class Reply(msgspec.Struct):
+    content: Fields | str | list[int] | None = None
+    api: Api = "chat/completions"
+    """Whose form a message has. That of Responses is `{"output": [...]}`."""
     cut_off: bool = False
     """It reached its limit, so it has no end-of-turn token."""
-    api: _Api = "chat/completions"
-    """Whose form a message has. That of Responses is `{"output": [...]}`."""
-    prompt_length: int | None = None
-    """In tokens, where the log counts them."""
     name: str | None = None
     """What a later request's `previous_response_id` calls it."""
+    # In tokens, where the log counts them.
+    length: int | None = None
+    prompt_length: int | None = None
+    cached: float | None = None
 
 
-@dataclass(frozen=True)
-class Record:
-    line: int
-    prompt: Blocks | _Request | Chat | str | list[int]
+class Scope(NamedTuple):
+    """Prompts share nothing across scopes."""
+
+    adapter: str | None = None
+    salt: Hashable = None
+
+
+class Record(msgspec.Struct):
+    prompt: Blocks | Request | list[int]
     reply: Reply
     time: float | None = None
-    scope: Hashable = None
-    """Prompts share nothing across scopes: a session's ids, a salt, an adapter."""
+    scope: Scope = Scope()
     session: int | None = None
     """Set where the file groups its requests into conversations."""
+    entry: int = 0
+    """The number of the file's record that holds it."""
+    line: int = 0

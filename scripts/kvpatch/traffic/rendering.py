@@ -1,78 +1,65 @@
 """Renders all the text of a trace, on several cores if there is much of it."""
 
-import multiprocessing
-import os
-from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kvpatch.traffic import tokenizing
-from kvpatch.traffic.files import BadInput
-from kvpatch.traffic.records import Blocks, Record
+from kvpatch import side
+from kvpatch.traffic.files import BadInput, Ledger
+from kvpatch.traffic.front_end import Refusal
+from kvpatch.traffic.records import Blocks, Record, Request
+from kvpatch.traffic.tokenizing import Source, Tokenizer
 
+Rendered = dict[int, tuple[Any, Any] | str]
+"""By a request's index: the ids of its prompt and reply, or why vLLM refuses it."""
 _REQUESTS_FOR_A_PROCESS = 200
 """Fewer would not make up for its loading the tokenizer."""
-_MAX_PROCESSES = 8
-
-
-@dataclass
-class Rendered:
-    ids: dict[int, tuple[Any, Any] | str] = field(default_factory=dict)
-    """By a request's index: its prompt and its reply, or why vLLM refuses it."""
-    remarks: Counter[str] = field(default_factory=Counter)
-    notes: list[str] = field(default_factory=list)
-    ignored: set[str] = field(default_factory=set)
 
 
 def render(
-    path: Path, source: tokenizing.Source | None, requests: Sequence[tuple[int, Record]]
-) -> Rendered:
-    """Each request comes with the number of its conversation."""
-    texts = [
-        (number, index, record)
-        for index, (number, record) in enumerate(requests)
-        if not isinstance(record.prompt, Blocks | list)
-    ]
-    if not texts:
-        return Rendered()
+    records: Sequence[Record], source: Source | None, ledger: Ledger
+) -> tuple[Rendered, list[str]]:
+    """Return notes on the tokenizer too. Each record's `session` must be set."""
     if source is None:
-        problem = "this holds text: name the model, for its tokenizer"
-        raise BadInput(f"{path}:{texts[0][2].line}", problem)
-    count = len(texts) // _REQUESTS_FOR_A_PROCESS
-    count = max(min(count, os.cpu_count() or 1, _MAX_PROCESSES), 1)
+        for record in records:
+            if isinstance(record.prompt, Request):
+                problem = "this holds text: name the model, for its tokenizer"
+                raise BadInput(f"{ledger.path}:{record.line}", problem)
+        return {}, []
+    texts = {index: x for index, x in enumerate(records) if _has_text(x)}
+    count = min(len(texts) // _REQUESTS_FOR_A_PROCESS, side.PROCESSES) or 1
     # A conversation stays together, as a request may refer to an earlier response.
     parts: dict[int, dict[int, Record]] = {}
-    for number, index, record in texts:
-        parts.setdefault(number % count, {})[index] = record
-    if len(parts) == 1:
-        return _render(path, source, *parts.values())
-    with ProcessPoolExecutor(len(parts), multiprocessing.get_context("fork")) as forks:
-        futures = [forks.submit(_render, path, source, x) for x in parts.values()]
-        whole, *others = (future.result() for future in futures)
-    for other in others:
-        whole.ids |= other.ids
-        whole.remarks += other.remarks
-        whole.ignored |= other.ignored
-    return whole
+    for index, record in texts.items():
+        parts.setdefault((record.session or 0) % count, {})[index] = record
+
+    def work(part: dict[int, Record]) -> tuple[Rendered, Ledger, list[str]]:
+        own = Ledger(ledger.path)
+        tokenizer = Tokenizer(source, own)
+        with own.blaming():
+            found = {n: _ids(record, tokenizer, own) for n, record in part.items()}
+        return found, own, tokenizer.notes
+
+    rendered: Rendered = {}
+    notes: list[str] = []
+    # In forks, as vLLM's renderer has threads and this process may fork again.
+    for found, own, notes in side.map_in_forks(work, list(parts.values())):  # noqa: B007
+        rendered |= found
+        ledger.merge(own)
+    return rendered, notes
 
 
-def _render(
-    path: Path, source: tokenizing.Source, records: dict[int, Record]
-) -> Rendered:
-    tokenizer = tokenizing.Tokenizer(source)
-    found = Rendered({}, tokenizer.remarks, tokenizer.notes, tokenizer.ignored)
-    for index, record in records.items():
-        assert not isinstance(record.prompt, Blocks | list)
-        try:
-            ids, reply = tokenizer.encode(record.prompt, record.reply)
-            found.ids[index] = np.array(ids, np.int32), reply
-        except tokenizing.TemplateRefusal as reason:
-            found.ids[index] = str(reason)
-        except ValueError as problem:
-            raise BadInput(f"{path}:{record.line}", problem) from None
-    return found
+def _has_text(record: Record) -> bool:
+    is_text = isinstance(record.reply.content, str)
+    return isinstance(record.prompt, Request) or is_text
+
+
+def _ids(record: Record, tokenizer: Tokenizer, ledger: Ledger) -> tuple[Any, Any] | str:
+    assert not isinstance(record.prompt, Blocks)
+    ledger.line = record.line
+    try:
+        prompt, reply = tokenizer.encode(record.prompt, record.reply)
+    except Refusal as reason:
+        return str(reason)
+    return np.array(prompt, np.int32), reply

@@ -1,170 +1,233 @@
 """vLLM's own request log, which holds each prompt and reply as token ids."""
 
 import ast
-import contextlib
-import itertools
+import bisect
 import json
 import re
-from array import array
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from kvpatch.traffic import bodies
-from kvpatch.traffic.files import BadInput, numbered_lines
-from kvpatch.traffic.records import Record, Reply
+import msgspec
+
+from kvpatch.traffic import bodies, log_lines
+from kvpatch.traffic.files import BadInput, Ledger, numbered_lines
+from kvpatch.traffic.records import Fields, Record, Reply, Scope, TokenIds
 
 CAPTURE = (
     "start the server with VLLM_LOGGING_LEVEL=DEBUG and --enable-log-requests "
     "--enable-log-outputs, and without --max-log-len"
 )
-_SNIFFED_LINES = 1000
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_SOURCE = re.compile(r"\[[\w./]+\.py:\d+\] ")
-_MARK = re.compile(
-    rf'[A-Z]{{4}} \d\d-\d\d [\d:.]+ {_SOURCE.pattern}|"name": "vllm\.|Received request '
-)
 _MESSAGE = re.compile(
     r"Request (?P<body>\S+) JSON body: "
     r"|Request (?P<prompt>\S+) details: prompt: "
-    r"|Received request (?P<received>\S+): params: "
-    r"|Generated response (?P<reply>\S+)(?P<stream> \([a-z ]+\))? details: "
-    r"output_token_ids: "
-    r"|non-default args: .*'max_log_len': (?P<limit>\d)"
+    r"|Received request (?P<request>\S+): params: "
+    r"|Generated response (?P<delta>\S+) \(streaming delta\) details: \w+: "
+    r"|Generated response (?P<reply>\S+)(?: \([a-z ]+\))? details: \w+: "
+    r"|non-default args: (?P<flags>.*)"
+    r"|[\w ]+: Avg prompt throughput: .*, Prefix cache hit rate: (?P<rate>\d+\.\d)%"
 )
-_PROMPT_END = re.compile(r"(\[[\d, ]*\]|None), prompt_embeds shape: (.*)\.")
+_EXTERNAL_RATE = re.compile(r"External prefix cache hit rate: (\d+\.\d)%")
+_RATE_WINDOW = 1000
+"""vLLM logs the hit rate of so many of its last requests."""
+_SHORTEST_CUT = 64
+"""A shorter prompt may well have a token for each character."""
 _ADAPTER = re.compile(r"lora_request: \w+\(lora_name=('.*?'),")
+_MEDIA = re.compile('"(input_)?(image|audio|video|file|document)')
 # The engine's name for a request is the client's, with a prefix and a number.
 _PREFIX, _NUMBER = re.compile(r"^(chat)?cmpl-"), re.compile(r"[-_]\d+$")
+_IDS = msgspec.json.Decoder(TokenIds | None)
 
 
-def is_log(path: Path) -> bool:
-    with contextlib.suppress(BadInput):
-        lines = itertools.islice(numbered_lines(path), _SNIFFED_LINES)
-        return any(_MARK.search(_COLOUR.sub("", line)) for _, line in lines)
-    return False
+class _Request(msgspec.Struct, gc=False):
+    line: int
+    """Of its prompt."""
+    scope: Scope
+    reply_lines: list[int]
+    is_ambiguous: bool = False
+    """Another with its name was still waiting for a reply."""
 
 
-def _message(line: str) -> str:
-    """Take off what a formatter, a terminal or a container's runtime has added."""
-    if line.startswith("{"):
-        with contextlib.suppress(ValueError):
-            fields = json.loads(line)
-            return _message(str(fields.get("log") or fields.get("message")).strip())
-    line = _COLOUR.sub("", line)
-    return line if _MESSAGE.match(line) else _SOURCE.split(line, maxsplit=1)[-1]
-
-
-class Log:
-    """A reply comes after its request, so the replies serve from the second pass."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._replies: dict[int, array[int]] = {}
-        """By the line of the prompt."""
-
-    def __iter__(self) -> Iterator[Record | str]:
-        state = _Pass(self._replies)
-        for number, line in numbered_lines(self._path):
-            message = _message(line)
-            if match := _MESSAGE.match(message):
-                try:
-                    yield from state.read(match, message[match.end() :], number)
-                except (ValueError, SyntaxError, OverflowError) as problem:
-                    raise BadInput(f"{self._path}:{number}", problem) from None
-        if not state.lines:
-            raise BadInput(self._path, f"this log of vLLM's has no prompt: {CAPTURE}")
-        self._replies = state.replies
-        for _ in state.salts:
-            yield "Requests with a cache_salt that no logged prompt could be given"
-
-
-class _Pass:
-    def __init__(self, known: "dict[int, array[int]]") -> None:
-        self.replies: dict[int, array[int]] = {}
-        self.lines: dict[str, int] = {}
-        """Where the last prompt of each name is."""
-        self.salts: set[str] = set()
-        """The names of bodies with a salt that no prompt has taken yet."""
-        self._known = known
-        self._salt_of: dict[str, str] = {}
+class ServerLog:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._requests: list[_Request] = []
+        self._by_name: dict[str, _Request] = {}
+        self._prompts: dict[str, tuple[int, list[int] | None]] = {}
+        """Those that no request has taken yet, with their lines."""
+        self._salts: dict[str, str] = {}
+        self._untaken_salts: dict[str, int] = {}
         self._has_bodies = False
-        self._prompts: dict[str, list[int] | None] = {}
+        self._is_uncut = False
+        self._longest = 0, "None", 0
+        """A prompt's tokens, its text as it is logged, and its line."""
+        self._rates: list[tuple[int, float]] = []
+        """Each hit rate, after the number of requests before it."""
 
-    def read(
-        self, match: re.Match[str], rest: str, line: int
-    ) -> Iterator[Record | str]:
-        if match["limit"]:
+    def scan(self) -> Iterator[Record]:
+        """Yield every request, without its reply."""
+        ledger = self._ledger
+        handlers: dict[str | None, Callable[[str, str], Record | None]] = {
+            "body": self._on_body,
+            "prompt": self._on_prompt,
+            "request": self._on_request,
+            "delta": self._on_delta,
+            "reply": self._on_reply,
+            "flags": self._on_flags,
+            "rate": self._on_rate,
+        }
+        for line, text in numbered_lines(ledger.path):
+            ledger.line, message = line, log_lines.message(text)
+            if match := _MESSAGE.match(message):
+                name, rest = match[match.lastindex or 0], message[match.end() :]
+                if record := handlers[match.lastgroup](name, rest):
+                    yield record
+        if not self._requests:
+            raise BadInput(ledger.path, f"this log of vLLM's has no prompt: {CAPTURE}")
+        self._check_for_a_cut()
+        for line, _ in self._prompts.values():
+            ledger.remark("Prompts with no `Received request` line, left out", line)
+        for line in self._untaken_salts.values():
+            ledger.remark("Requests whose cache_salt matches no logged prompt", line)
+
+    def fetch(self, entries: Collection[int]) -> Iterator[Record]:
+        """Yield those requests of the scan, with their replies."""
+        ledger = self._ledger
+        requests = {entry: self._requests[entry] for entry in sorted(entries)}
+        wanted = {n for r in requests.values() for n in (r.line, *r.reply_lines)}
+        ids = {}
+        for line, text in numbered_lines(ledger.path):
+            if line in wanted:
+                logged = log_lines.message(text).rpartition("_token_ids: ")[2]
+                ledger.line = line
+                ids[line] = _token_ids(logged.partition(", prompt_embeds")[0])
+        for entry, request in requests.items():
+            prompt = ids[request.line]
+            reply = Reply([token for n in request.reply_lines for token in ids[n]])
+            if (rate := self._rate_of(entry)) is not None:
+                reply.cached = rate * len(prompt)
+            yield Record(prompt, reply, None, request.scope, None, entry, request.line)
+
+    def _rate_of(self, entry: int) -> float | None:
+        """Return the last hit rate that counts this request."""
+        after = bisect.bisect(self._rates, entry + _RATE_WINDOW, key=lambda x: x[0])
+        requests, rate = self._rates[after - 1] if after else (0, None)
+        return rate if requests > entry else None
+
+    def _on_rate(self, percent: str, rest: str) -> None:
+        rate = float(percent) / 100
+        if external := _EXTERNAL_RATE.search(rest):
+            rate += (1 - rate) * float(external[1]) / 100
+        self._rates.append((len(self._requests), rate))
+
+    def _on_flags(self, flags: str, _: str) -> None:
+        if re.search(r"'max_log_len': \d", flags):
             raise ValueError(f"--max-log-len cuts this log's prompts: {CAPTURE}")
-        if match["body"]:
-            yield from self._body(match["body"], rest)
-        elif match["prompt"]:
-            self._prompts[match["prompt"]] = self._prompt(rest)
-        elif match["reply"]:
-            yield from self._reply(match["reply"], match["stream"] or "", rest)
-        elif match["received"] not in self._prompts:
-            yield "Requests whose prompt is not in the log, left out"
-        else:
-            yield from self._request(match["received"], rest, line)
+        self._is_uncut = True
 
-    def _body(self, name: str, text: str) -> Iterator[str]:
-        try:
-            body = json.loads(text)
-        except ValueError:
-            raise ValueError(f"this request's body is cut short: {CAPTURE}") from None
+    def _on_body(self, name: str, text: str) -> None:
+        if not (text.startswith("{") and text.endswith("}")):
+            raise ValueError(f"this body is cut short, or no JSON object: {CAPTURE}")
         self._has_bodies = True
+        if '"cache_salt"' not in text and not _MEDIA.search(text):
+            return
+        try:
+            body: Fields = json.loads(text)
+        except ValueError:
+            raise ValueError(f"this body is cut short: {CAPTURE}") from None
         if salt := body.get("cache_salt"):
-            self._salt_of[name] = salt
-            self.salts.add(name)
+            self._salts[name] = str(salt)
+            self._untaken_salts[name] = self._ledger.line
         media: list[Any] = []
-        bodies.without_media(
-            body.get("messages") or body.get("input"), "messages", media
-        )
+        turns = body.get("messages") or body.get("input")
+        bodies.without_media(turns, "messages", media)
         if media:
-            yield "Requests with images or sounds, which the token ids don't tell apart"
+            remark = "Requests with images or sounds, which token ids don't tell apart"
+            self._ledger.remark(remark)
 
-    def _prompt(self, rest: str) -> list[int] | None:
+    def _on_prompt(self, name: str, rest: str) -> None:
         text, _, end = rest.rpartition(", prompt_token_ids: ")
-        found = _PROMPT_END.fullmatch(end)
-        if not found:
+        logged, _, embeds = end.partition(", prompt_embeds shape: ")
+        if not (text and embeds.endswith(".")):
             raise ValueError("this prompt's line is cut short, or split over several")
-        if found[1] == "None" or found[2] != "None":
+        ids = _token_ids(logged) if embeds == "None." else []
+        if len(ids) > self._longest[0]:
+            self._longest = len(ids), text, self._ledger.line
+        self._prompts[name] = self._ledger.line, ids
+
+    def _check_for_a_cut(self) -> None:
+        """Text has more characters than tokens, unless one limit has cut both."""
+        tokens, text, self._ledger.line = self._longest
+        if self._is_uncut or self._has_bodies or _characters(text) != tokens:
+            return
+        if tokens >= _SHORTEST_CUT:
+            raise ValueError(f"this prompt is cut at {tokens:,}: {CAPTURE}")
+        remark = "Prompts of one token a character, taken as whole and not as cut"
+        self._ledger.remark(remark)
+
+    def _on_request(self, name: str, rest: str) -> Record | None:
+        line, ids = self._prompts.pop(name, (0, None))
+        is_generative = rest.startswith(("SamplingParams", "BeamSearchParams"))
+        if not (is_generative and ids):
+            self._by_name.pop(name, None)
+            kind = "whose token ids are not in the log, or that have prompt_embeds"
+            kind = kind if is_generative else "that generate no text"
+            self._ledger.remark(f"Requests {kind}, left out")
             return None
-        ids: list[int] = json.loads(found[1])
-        # Text has more characters than tokens, unless one limit has cut both.
-        is_unsure = not self._has_bodies and len(ids) > 1 and text != "None"
-        if is_unsure and len(ast.literal_eval(text)) == len(ids):
-            raise ValueError(f"this prompt is cut at {len(ids):,}: {CAPTURE}")
-        return ids
+        if not rest.startswith("SamplingParams(n=1,"):
+            self._ledger.remark("Requests with n above 1, replayed once")
+        request = _Request(line, self._scope(name, rest), [])
+        if (namesake := self._by_name.get(name)) and not namesake.reply_lines:
+            request.is_ambiguous = True
+        self._by_name[name] = request
+        if name.endswith(("-0", "_0")):
+            self._by_name[name[:-2]] = request
+        self._requests.append(request)
+        entry = len(self._requests) - 1
+        return Record(ids, Reply(), None, request.scope, None, entry, line)
 
-    def _request(self, name: str, rest: str, line: int) -> Iterator[Record | str]:
-        ids = self._prompts.pop(name)
-        if not rest.startswith(("SamplingParams", "BeamSearchParams")):
-            yield "Requests that generate no text, left out"
-            return
-        if not ids:
-            yield "Requests with prompt_embeds, left out"
-            return
-        if not re.match(r"SamplingParams\(n=1,", rest):
-            yield "Requests with n above 1, replayed once"
+    def _scope(self, name: str, params: str) -> Scope:
+        salt = None
+        if self._salts:
+            own = _PREFIX.sub("", name)
+            own = own if own in self._salts else _NUMBER.sub("", own)
+            self._untaken_salts.pop(own, None)
+            salt = self._salts.get(own)
         if not self._has_bodies:
-            yield "Requests whose cache_salt is not logged, taken to have none"
-        self.lines[name] = self.lines[re.sub("[-_]0$", "", name)] = line
-        own = _PREFIX.sub("", name)
-        own = own if own in self._salt_of else _NUMBER.sub("", own)
-        self.salts.discard(own)
-        adapter = _ADAPTER.search(rest)
-        scope = str(adapter and adapter[1]), str(self._salt_of.get(own))
-        reply = Reply(list(self._known.get(line, ())) or None)
-        yield Record(line, ids, reply, scope=scope)
+            remark = "Requests whose cache_salt is not logged, taken to have none"
+            self._ledger.remark(remark)
+        adapter = None if params.endswith(": None.") else _ADAPTER.search(params)
+        return Scope(adapter and adapter[1], salt)
 
-    def _reply(self, name: str, stream: str, rest: str) -> Iterator[str]:
-        if name not in self.lines or rest == "None":
+    def _on_reply(self, name: str, ids: str, is_delta: bool = False) -> None:
+        request = self._by_name.get(name)
+        if request is None or ids == "None":
             return
-        line, ids = self.lines[name], array("i", ast.literal_eval(rest))
-        if "delta" not in stream:
-            self.replies.setdefault(line, ids)
-            return
-        if line not in self.replies:
-            yield "Streamed replies, whose tokens are logged only where they had text"
-        self.replies.setdefault(line, array("i")).extend(ids)
+        if request.is_ambiguous:
+            self._ledger.remark("Replies to an id that two requests share, left out")
+        elif is_delta or not request.reply_lines:
+            request.reply_lines.append(self._ledger.line)
+
+    def _on_delta(self, name: str, ids: str) -> None:
+        if name in self._by_name and not self._by_name[name].reply_lines:
+            remark = (
+                "Streamed replies, whose tokens are logged only where they had text"
+            )
+            self._ledger.remark(remark)
+        self._on_reply(name, ids, is_delta=True)
+
+
+def _token_ids(text: str) -> list[int]:
+    """They are logged as a list, a tuple or None."""
+    if text.startswith("("):
+        text = f"[{text.strip('(,)')}]"
+    try:
+        return _IDS.decode("null" if text == "None" else text) or []
+    except msgspec.DecodeError as problem:
+        raise ValueError(f"these are not token ids: {problem}") from None
+
+
+def _characters(logged: str) -> int | None:
+    try:
+        return len(ast.literal_eval(logged)) if logged[0] in "'\"" else None
+    except SyntaxError:
+        raise ValueError("this prompt's text is not a Python string") from None

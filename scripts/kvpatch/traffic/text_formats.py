@@ -6,44 +6,28 @@ A body is only found and unwrapped here. What it means is for vLLM to say.
 import contextlib
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator
 from datetime import datetime, timezone
 from typing import Any
 
-import msgspec
-
-from kvpatch.traffic import bodies, litellm
+from kvpatch.traffic import bodies, replies
+from kvpatch.traffic.bodies import first
+from kvpatch.traffic.files import Ledger
 from kvpatch.traffic.records import (
-    Count,
-    Message,
+    Api,
+    Fields,
     Record,
     Reply,
+    Request,
+    Scope,
     TokenIds,
-    _Api,
-    _Request,
+    checked,
 )
 
-PROMPT_KEYS = (
-    "messages",
-    "prompt",
-    "prompt_token_ids",
-    "input_ids",
-    "token_ids",
-    "input",
-)
-ENVELOPE_KEYS = ("body", "request", "request_body")
-TRANSCRIPT_KEYS = ("conversations", "conversation")
-_RESPONSE_KEYS = (
-    "response",
-    "response_body",
-    "completion",
-    "output",
-    "output_token_ids",
-    "output_ids",
-)
-_KEYS_OF_A_RESPONSE = {"choices", "usage", "content", "output"}
-_LENGTH_KEYS = ("output_length", "output_len", "output_tokens", "completion_tokens")
+_ID_KEYS = "prompt_token_ids", "input_ids", "token_ids"
+_PROMPT_KEYS = "messages", "prompt", *_ID_KEYS, "input"
+REQUEST_KEYS = {*_PROMPT_KEYS, *replies.ENVELOPE_KEYS}
+TRANSCRIPT_KEYS = "conversations", "conversation"
 _TIME_KEYS = (
     "timestamp",
     "time",
@@ -53,141 +37,153 @@ _TIME_KEYS = (
     "start_time",
     "startTime",
 )
-_URL_KEYS = ("url", "path", "endpoint")
-_LOGS_KEYS = {*_RESPONSE_KEYS, *_LENGTH_KEYS, *_TIME_KEYS, *_URL_KEYS, *ENVELOPE_KEYS}
-_LOGS_KEYS |= {"id", "custom_id", "method"}
+_URL_KEYS = "url", "path", "endpoint"
+_LOGS_KEYS = {*replies.RESPONSE_KEYS, *replies.LENGTH_KEYS, *replies.ENVELOPE_KEYS}
+_LOGS_KEYS |= {*_TIME_KEYS, *_URL_KEYS, "id", "custom_id", "method", "cached_tokens"}
 """What a log says about a request, and is no part of it."""
-_APIS: tuple[_Api, ...] = ("chat/completions", "completions", "responses", "messages")
+_NOT_SENT = {*_LOGS_KEYS, *TRANSCRIPT_KEYS, "extra_body"}
+_API_ROLES = "system", "user", "assistant", "tool"
 _ROLES = {"human": "user", "observation": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
-_UNREAD = "\0"
-"""Starts a remark that is the name of a field which nothing reads."""
 
 CONVERSATIONS_BETWEEN_TURNS = 64
 """A transcript has no clock. This many others start between two of its turns."""
 
-Fields = dict[str, Any]
 
+class TextRecords:
+    """Gives the same requests for a record whenever it is read again."""
 
-def _first(fields: Fields, keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+    def __init__(self, served_names: Collection[str]) -> None:
+        self._served_names = served_names
+        self._answered: dict[int, int] = {}
+        """The transcripts seen, each with the first entry that holds it."""
 
+    def read(self, fields: Fields, entry: int, ledger: Ledger) -> Iterator[Record]:
+        if _is_transcript(fields):
+            return self._transcript(fields, entry, ledger)
+        return self._request(fields, ledger)
 
-def _unwrapped(value: Any) -> Any:
-    """Gateways nest a body in an envelope, and some store it as a JSON string."""
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
-    if isinstance(value, dict) and (inner := _first(value, ENVELOPE_KEYS)):
-        return _unwrapped(inner)
-    return value
+    def _scope(self, body: Fields) -> Scope:
+        model, salt = body.get("model"), body.get("cache_salt")
+        is_adapter = model is not None and str(model) not in self._served_names
+        return Scope(str(model) if is_adapter else None, str(salt) if salt else None)
 
+    def _request(self, fields: Fields, ledger: Ledger) -> Iterator[Record]:
+        body = replies.unwrapped(fields)
+        if not isinstance(body, dict):
+            raise ValueError("the request's body is not a JSON object")
+        # A flat record's `path` or `endpoint` may be anything.
+        url = str(first(fields, _URL_KEYS) or "").partition("?")[0].rstrip("/")
+        api = next(filter(url.endswith, bodies.TURNS_KEY), None)
+        is_other = ("url" in fields or "/v1/" in url) and not url.endswith("generate")
+        if is_other and not api:
+            return ledger.remark("Requests that generate no text, left out")
+        if (reply := replies.of_record(fields)) is None:
+            return ledger.remark("Requests that were answered with an error, left out")
+        if body.get("prompt_embeds"):
+            return ledger.remark("Requests with prompt_embeds, left out")
+        if body is not fields:
+            ledger.unread |= fields.keys() - _LOGS_KEYS
+        if body.get("n") not in (None, 1):
+            reply.length = None
+            ledger.remark("Requests with n above 1, replayed once")
+        if body.get("conversation") and "input" in body:
+            ledger.remark("Requests in a stored conversation, replayed without history")
+        body = _sent(body)
+        prompts = _prompts(body, api, reply)
+        for prompt in prompts:
+            own = reply if len(prompts) == 1 else Reply()
+            yield Record(prompt, own, _time(fields), self._scope(body))
 
-def _is_request(fields: Fields) -> bool:
-    return any(key in fields for key in (*ENVELOPE_KEYS, *PROMPT_KEYS))
+    def _transcript(
+        self, fields: Fields, entry: int, ledger: Ledger
+    ) -> Iterator[Record]:
+        """Yield a request for each answer."""
+        is_log = "messages" in fields
+        messages = _messages(first(fields, ("messages", *TRANSCRIPT_KEYS)) or [])
+        body = _sent(fields) if is_log else _of_data_set(fields, messages, ledger)
+        api = bodies.api_of_messages(body | {"messages": messages}, "chat/completions")
+        scope = self._scope(body)
+        known = self._sent_before(messages, scope, entry) if is_log else 0
+        ends = [end for end in _questions(messages) if end >= known]
+        if not ends:
+            ledger.remark("Conversations with no question, left out")
+        elif is_log:
+            ledger.remark(
+                "Records that end with an answer, read as whole conversations"
+            )
+        logged_time = _time(fields) if is_log else None
+        for turn, end in enumerate(ends):
+            time = entry + turn * CONVERSATIONS_BETWEEN_TURNS
+            yield Record(
+                Request(api, body | {"messages": messages[:end]}),
+                Reply(messages[end] if end < len(messages) else None, api),
+                time if logged_time is None else logged_time,
+                scope,
+                None if is_log else entry,
+            )
 
+    def _sent_before(self, messages: list[Fields], scope: Scope, entry: int) -> int:
+        """A log may hold a conversation once for each turn, with the reply appended.
 
-def _scope(body: Fields) -> tuple[str, str]:
-    body = _sent(body)
-    return str(body.get("model")), str(body.get("cache_salt"))
-
-
-def is_batch_result(fields: Fields) -> bool:
-    return "custom_id" in fields and not _is_request(fields)
-
-
-def batch_result(fields: Fields) -> Reply:
-    return _reply(fields)
-
-
-def request(fields: Fields, line: int, result: Reply | None) -> Iterator[Record | str]:
-    """Yield a logged request, and remarks on it. A batch's `result` is its reply."""
-    remarks: list[str] = []
-    if litellm.is_record(fields):
-        logged = litellm.as_logged(fields, remarks)
-        yield from remarks
-        yield from request(logged, line, None) if logged else ()
-        return
-    body = _unwrapped(fields)
-    if not isinstance(body, dict):
-        raise ValueError("the request's body is not a JSON object")
-    # A flat record's `path` or `endpoint` may be anything.
-    url = str(_first(fields, _URL_KEYS) or "").partition("?")[0].rstrip("/")
-    api = next((api for api in _APIS if url.endswith(api)), None)
-    if not api and ("url" in fields or "/v1/" in url) and not url.endswith("generate"):
-        yield "Requests that generate no text, left out"
-        return
-    response = _unwrapped(_first(fields, _RESPONSE_KEYS))
-    if isinstance(response, dict) and response.get("error"):
-        yield "Requests that were answered with an error, left out"
-        return
-    if body.get("prompt_embeds"):
-        yield "Requests with prompt_embeds, left out"
-        return
-    reply = result or _reply(fields)
-    if body is not fields:
-        yield from (_UNREAD + key for key in fields.keys() - _LOGS_KEYS)
-    if body.get("n") not in (None, 1):
-        reply = replace(reply, length=None)
-        yield "Requests with n above 1, replayed once"
-    if body.get("conversation") and "input" in body:
-        yield "Requests in a stored conversation, replayed without history"
-    prompts = _prompts(_sent(body), api, reply)
-    for prompt in prompts:
-        own = reply if len(prompts) == 1 else Reply()
-        yield Record(line, prompt, own, _time(fields), _scope(body))
+        Return how many of these messages an earlier record has held.
+        """
+        key, known = hash(scope), 0
+        for count, message in enumerate(messages, 1):
+            key = hash((key, message["role"], bodies.gist(message)))
+            if count < len(messages) and self._answered.get(key, entry) < entry:
+                known = count
+        self._answered.setdefault(key, entry)
+        return known
 
 
 def _sent(fields: Fields) -> Fields:
     """Return the body that a client sent. Its SDK merges `extra_body` into that."""
-    body = fields | msgspec.convert(fields.get("extra_body") or {}, Fields)
-    left_out = {*_LOGS_KEYS, *TRANSCRIPT_KEYS, "extra_body"}
-    return {k: v for k, v in body.items() if k not in left_out and v is not None}
+    if extra := fields.get("extra_body"):
+        fields = fields | checked(extra, Fields, "extra_body")
+    return {k: v for k, v in fields.items() if k not in _NOT_SENT and v is not None}
 
 
-def _prompts(
-    body: Fields, api: _Api | None, reply: Reply
-) -> list[_Request | list[int]]:
-    key = next((key for key in PROMPT_KEYS if body.get(key)), None)
+def _prompts(body: Fields, api: Api | None, reply: Reply) -> list[Request | list[int]]:
+    key = next(filter(body.get, _PROMPT_KEYS), None)
     if key is None:
-        raise ValueError(f"the request has none of {', '.join(PROMPT_KEYS)}")
-    value = body[key]
+        raise ValueError(f"the request has none of {', '.join(_PROMPT_KEYS)}")
     if key == "input":
-        return [_Request("responses", body)]
+        return [Request("responses", body)]
     if key == "messages":
         if api not in ("chat/completions", "messages"):
             api = bodies.api_of_messages(body, reply.api)
-        return [_Request(api, body | {key: _messages(value)})]
-    several = isinstance(value, list) and isinstance(value[0], str | list)
-    prompts = [
-        prompt if isinstance(prompt, str) else _token_ids(prompt, key)
-        for prompt in (value if several else [value])
-    ]
+        return [Request(api, body | {key: _messages(body[key])})]
+    value = body[key]
+    are_several = isinstance(value, list) and isinstance(value[0], str | list)
+    if key in _ID_KEYS and not (are_several and isinstance(value[0], list)):
+        prompts = [checked(value, TokenIds, f"`{key}` is not token ids")]
+    else:
+        name = f"`{key}` is neither text nor token ids"
+        prompts = checked(value if are_several else [value], list[str | TokenIds], name)
     if not all(prompts):
         raise ValueError(f"`{key}` holds an empty prompt")
     rest = {name: body[name] for name in body if name != key}
     return [
-        _Request("completions", rest | {"prompt": prompt})
+        Request("completions", rest | {"prompt": prompt})
         if isinstance(prompt, str) or "truncate_prompt_tokens" in body
         else prompt
         for prompt in prompts
     ]
 
 
-def _token_ids(value: Any, key: str) -> list[int]:
-    try:
-        return msgspec.convert(value, TokenIds, strict=False)
-    except msgspec.ValidationError as problem:
-        raise ValueError(f"`{key}` is neither text nor token ids: {problem}") from None
+def _messages(entries: Any) -> list[Fields]:
+    return [
+        entry
+        if entry.get("role") in _API_ROLES and "value" not in entry
+        else _turn(entry)
+        for entry in checked(entries, list[Fields], "the messages")
+    ]
 
 
-def _messages(entries: Any) -> list[Message]:
-    return [_message(entry) for entry in msgspec.convert(entries, list[Fields])]
-
-
-def _message(entry: Fields) -> Message:
-    """Give a data set's turn the form of the API. An API's stays as it is."""
-    role = _first(entry, ("role", "from"))
+def _turn(entry: Fields) -> Fields:
+    """Give a data set's turn the form of the API."""
+    role = first(entry, ("role", "from"))
     if not isinstance(role, str):
         raise ValueError("a message has neither `role` nor `from`")
     message = {k: v for k, v in entry.items() if k not in ("from", "value")}
@@ -196,66 +192,9 @@ def _message(entry: Fields) -> Message:
     return message | {"role": _ROLES.get(role.lower(), role.lower())}
 
 
-def _reply(fields: Fields) -> Reply:
-    response = _first(fields, _RESPONSE_KEYS)
-    body = _unwrapped(response)
-    if isinstance(response, list) and all(isinstance(x, int) for x in response):
-        reply = Reply(_token_ids(response, "output") or None)
-    elif isinstance(response, list) and response is fields.get("output"):
-        reply = _of_response(fields)
-    elif isinstance(body, dict) and body.keys() & _KEYS_OF_A_RESPONSE:
-        reply = _of_response(body)
-    elif isinstance(response, str) and not response.startswith(("data: ", "event: ")):
-        reply = Reply(response or None)
-    else:
-        reply = Reply()
-    if reply.length is None:
-        reply = replace(reply, length=_count(_first(fields, _LENGTH_KEYS)))
-    return reply
-
-
-def _of_response(body: Fields) -> Reply:
-    usage = msgspec.convert(body.get("usage") or {}, Fields)
-    prompt = _count(_first(usage, ("prompt_tokens", "input_tokens")))
-    length = _count(_first(usage, _LENGTH_KEYS))
-    reply = Reply(length=length, prompt_length=prompt)
-    if isinstance(output := body.get("output"), list):
-        content: Any = {"output": msgspec.convert(output, list[Fields])}
-        cut_off, name = body.get("status") == "incomplete", body.get("id")
-        # vLLM would take an item that was cut off as one to continue.
-        content["output"] = [x | {"status": "completed"} for x in content["output"]]
-        return Reply(content, length, cut_off, "responses", prompt, name and str(name))
-    if body.get("type") == "message" or "stop_reason" in body:
-        if prompt is not None and "prompt_tokens" not in usage:
-            cached = "cache_read_input_tokens", "cache_creation_input_tokens"
-            prompt += sum(_count(usage.get(key)) or 0 for key in cached)
-        content = {"role": "assistant", "content": body.get("content") or ""}
-        cut_off = body.get("stop_reason") == "max_tokens"
-        return Reply(content, length, cut_off, "messages", prompt)
-    if "content" in body:
-        return replace(reply, content=_message({"role": "assistant"} | body))
-    choice = msgspec.convert(body.get("choices") or [{}], list[Fields])[0]
-    if ids := choice.get("token_ids"):
-        content = _token_ids(ids, "token_ids")
-    elif message := msgspec.convert(choice.get("message") or {}, Fields):
-        content = {key: value for key, value in message.items() if value is not None}
-        content = {"role": "assistant", "content": ""} | content
-    else:
-        content = str(choice.get("text") or body.get("output_text") or "") or None
-    cut_off = choice.get("finish_reason") == "length"
-    return replace(reply, content=content, cut_off=cut_off)
-
-
-def _count(value: Any) -> int | None:
-    try:
-        return msgspec.convert(value, Count | None, strict=False)
-    except msgspec.ValidationError as problem:
-        raise ValueError(f"a count of tokens is `{value}`: {problem}") from None
-
-
 def _time(fields: Fields) -> float | None:
     """Only the order counts, so any unit will do."""
-    value = _first(fields, _TIME_KEYS)
+    value = first(fields, _TIME_KEYS)
     if value is None:
         return None
     with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -268,74 +207,40 @@ def _time(fields: Fields) -> float | None:
     return time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()
 
 
-def is_transcript(fields: Fields) -> bool:
+def _is_transcript(fields: Fields) -> bool:
     """Whether this is a whole conversation: ShareGPT, or messages that end answered."""
-    if litellm.is_record(fields):
-        return False
     # In a request, `conversation` may be an id.
-    turns = [fields[key] for key in TRANSCRIPT_KEYS if key in fields]
-    if turns and (isinstance(turns[0], list) or not _is_request(fields)):
+    turns = first(fields, TRANSCRIPT_KEYS)
+    if isinstance(turns, list) or (turns and REQUEST_KEYS.isdisjoint(fields)):
         return True
     messages = fields.get("messages")
     last = messages[-1] if isinstance(messages, list) and messages else None
     return (
-        isinstance(last, dict)
-        and last.get("role") == "assistant"
+        bodies.is_the_models(last)
         and not fields.get("continue_final_message")
-        and _first(fields, _RESPONSE_KEYS) is None
+        and first(fields, replies.RESPONSE_KEYS) is None
     )
 
 
-def transcript(
-    fields: Fields, line: int, number: int, answered: set[int]
-) -> Iterator[Record | str]:
-    """Yield a request for each answer.
-
-    A log may hold a conversation once for each turn, with the reply appended. So
-    `answered` keeps the transcripts seen, whose turns are not sent again.
-    """
-    is_log = "messages" in fields
-    messages = _messages(_first(fields, ("messages", *TRANSCRIPT_KEYS)) or [])
-    body = _sent(fields) if is_log else _of_data_set(fields, messages)
-    api = bodies.api_of_messages(body | {"messages": messages}, "chat/completions")
-    if not is_log:
-        known = {*_LOGS_KEYS, *TRANSCRIPT_KEYS, "system", "tools"}
-        yield from (_UNREAD + key for key in fields.keys() - known)
-    ends: list[int] = []
-    scope = _scope(fields) if is_log else None
-    key, is_asked = hash(scope), False
-    for end, message in enumerate(messages):
-        key = hash((key, message["role"], bodies.gist(message)))
-        if key in answered and end < len(messages) - 1:
-            ends.clear()
-        elif message["role"] == "assistant" and is_asked:
-            ends.append(end)
-        is_asked = message["role"] not in ("assistant", "system")
-    if is_log:
-        answered.add(key)
-    if messages and messages[-1]["role"] == "user":
-        ends.append(len(messages))
-    if not ends:
-        yield "Conversations with no question, left out"
-    elif is_log:
-        yield "Records that end with an answer, read as whole conversations"
-    for turn, end in enumerate(ends):
-        time = _time(fields) if is_log else None
-        if time is None:
-            time = number + turn * CONVERSATIONS_BETWEEN_TURNS
-        reply = Reply(messages[end] if end < len(messages) else None, api=api)
-        prompt = _Request(api, body | {"messages": messages[:end]})
-        yield Record(line, prompt, reply, time, scope, None if is_log else number)
+def _questions(messages: list[Fields]) -> Iterator[int]:
+    """Yield the length of each start of a conversation that the model must answer."""
+    roles = [message["role"] for message in messages]
+    for end in range(1, len(roles)):
+        if roles[end] == "assistant" and roles[end - 1] not in ("assistant", "system"):
+            yield end
+    if roles[-1:] == ["user"]:
+        yield len(roles)
 
 
-def _of_data_set(fields: Fields, messages: list[Message]) -> Fields:
+def _of_data_set(fields: Fields, messages: list[Fields], ledger: Ledger) -> Fields:
     """Put a data set's system prompt first in `messages`, and return its tools."""
+    ledger.unread |= fields.keys() - {*_LOGS_KEYS, *TRANSCRIPT_KEYS, "system", "tools"}
     if system := fields.get("system"):
         messages.insert(0, {"role": "system", "content": system})
     tools = fields.get("tools") or []
     tools = json.loads(tools) if isinstance(tools, str) else tools
     tools = [
         tool if "function" in tool else {"type": "function", "function": tool}
-        for tool in msgspec.convert(tools, list[Fields])
+        for tool in checked(tools, list[Fields], "tools")
     ]
     return {"tools": tools} if tools else {}

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,17 +99,17 @@ def split(runs: Sequence[Run], length: int) -> tuple[tuple[Run, ...], tuple[Run,
     return merged(before), merged(after)
 
 
-def replaced_tail(requests: Sequence[tuple[int, Record]]) -> int:
+def replaced_tail(records: Iterable[Record]) -> int:
     """Find how many tokens at a prompt's end the next prompt usually replaces.
 
     If that is n, a prompt that ends fewer than n tokens past a block loses the block.
-    Each request comes with the number of its conversation.
+    Each record's `session` must be set.
     """
     followed: Counter[int] = Counter()
     lost: Counter[int] = Counter()
-    last: dict[int, Blocks] = {}
-    for conversation, record in requests:
-        after = record.prompt
+    last: dict[int | None, Blocks] = {}
+    for record in records:
+        conversation, after = record.session, record.prompt
         if not isinstance(after, Blocks):
             continue
         before = last.get(conversation)

@@ -5,16 +5,14 @@ import json
 import os
 import tempfile
 from argparse import Namespace
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from kvpatch.traffic import bodies, flags, front_end
-from kvpatch.traffic.files import BadInput
+from kvpatch.traffic.files import BadInput, Ledger
 from kvpatch.traffic.front_end import FrontEnd, Refusal, one_line
-from kvpatch.traffic.records import Chat, Message, Reply, _Api, _Request
+from kvpatch.traffic.records import Api, Fields, Reply, Request
 
-TemplateRefusal = Refusal
 _END_OF_TEXT = (1 << 31) - 1
 """Stands for a reply's last token where that is unknown. It never has KV."""
 _QUESTION = {"role": "user", "content": "?"}
@@ -24,29 +22,16 @@ _SWITCHES = {
     "messages": ("thinking", "output_config"),
 }
 """What decides how a reply begins, beside `chat_template_kwargs`."""
-_OF_A_CHAT = (
-    "tools",
-    "documents",
-    "reasoning_effort",
-    "add_generation_prompt",
-    "continue_final_message",
-)
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a tokenizer comes from, by the names of `vllm serve`'s flags."""
+    """Where a tokenizer comes from."""
 
-    tokenizer: str
-    revision: str | None = None
-    trust_remote_code: bool = False
-    chat_template: str | None = None
-    """A file, or the template itself."""
-    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    model: str | None = None
-    """Where the config is, if not with the tokenizer."""
+    name: str
+    """A model, or a tokenizer alone."""
     flags: tuple[str, ...] = ()
-    """All of the server's. The fields above take precedence."""
+    """`vllm serve`'s."""
     served_names: tuple[str, ...] = ()
     """The names by which clients ask for the model itself, and not an adapter."""
 
@@ -54,23 +39,18 @@ class Source:
 class Tokenizer:
     """Imports vLLM, and leaves threads behind."""
 
-    def __init__(self, source: Source) -> None:
-        self.remarks: Counter[str] = Counter()
+    def __init__(self, source: Source, ledger: Ledger) -> None:
         self.notes: list[str] = []
-        self.ignored: set[str] = set()
-        """The fields of requests that vLLM has passed over."""
-        self._source = source
-        args = flags.parse_flags(source.model or source.tokenizer, source.flags, False)
-        args.tokenizer, args.tokenizer_revision = source.tokenizer, source.revision
-        args.trust_remote_code = source.trust_remote_code
-        args.chat_template = source.chat_template
-        args.default_chat_template_kwargs = source.default_chat_template_kwargs or None
+        self._ledger = ledger
+        args = flags.parse_flags(source.name, source.flags, strict=False)
+        self._name = args.tokenizer = args.tokenizer or source.name
+        args.tokenizer_revision = args.tokenizer_revision or args.revision
         load_template = front_end.app_state().load_chat_template
         try:
-            load_template(source.chat_template)
+            load_template(args.chat_template)
         except Exception:  # Each release has a class of its own for this.
             problem = "give --chat-template a UTF-8 file"
-            raise BadInput(source.chat_template, problem) from None
+            raise BadInput(args.chat_template, problem) from None
         try:
             self._server = FrontEnd(args, self._config(args))
             self._tokenizer = tokenizer = self._server.tokenizer
@@ -80,7 +60,7 @@ class Tokenizer:
         except Exception as error:
             problem = f"no tokenizer loads ({one_line(error)[:200]})"
             advice = "name one with --tokenizer, and check the server's other flags"
-            raise BadInput(source.tokenizer, f"{problem}: {advice}") from None
+            raise BadInput(self._name, f"{problem}: {advice}") from None
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self._special = {number for number, token in added.items() if token.special}
         self._special.update(tokenizer.all_special_ids)
@@ -98,9 +78,22 @@ class Tokenizer:
             self._folder = tempfile.TemporaryDirectory(prefix="kvpatch-")
             return front_end.make_config(args, self._folder.name)
 
-    def encode(self, prompt: _Request | Chat | str, reply: Reply) -> tuple[Any, Any]:
+    def encode(self, prompt: Request | list[int], reply: Reply) -> tuple[Any, Any]:
         """Return the ids of a prompt, and of its reply if the log shows those."""
-        request = self._sendable(_as_request(prompt))
+        if isinstance(prompt, list):
+            request, ids = Request("completions", {}), prompt
+        else:
+            request = self._sendable(prompt)
+            ids = self._render(request, reply)
+        content = reply.content
+        if not content or isinstance(content, list):
+            return ids, content
+        if isinstance(content, str):
+            content = {"role": "assistant", "content": content}
+        answer = self._answer(request, content, reply.api)
+        return ids, answer[:-1] if answer and reply.cut_off else answer
+
+    def _render(self, request: Request, reply: Reply) -> list[int]:
         stored = reply.name if request.api == reply.api == "responses" else None
         try:
             ids = self._server.render(request, stored)
@@ -108,32 +101,26 @@ class Tokenizer:
             if request.api != "completions":
                 self._require_chats()
             raise
-        content = reply.content
         if stored:
-            output = content["output"] if isinstance(content, dict) else []
-            self._server.remember(stored, output)
-        if content is None or isinstance(content, list):
-            return ids, content
-        if isinstance(content, str):
-            content = {"role": "assistant", "content": content}
-        answer = self._answer(request, content, reply.api)
-        return ids, answer[:-1] if answer and reply.cut_off else answer
+            assert isinstance(reply.content, dict)
+            self._server.remember(stored, reply.content["output"])
+        return ids
 
-    def _sendable(self, request: _Request) -> _Request:
-        self.ignored |= self._server.ignored(request)
+    def _sendable(self, request: Request) -> Request:
+        self._ledger.unread |= self._server.ignored(request)
         media: list[Any] = []
         key = bodies.TURNS_KEY[request.api]
         body = dict(request.body)
         body[key] = bodies.without_media(body[key], request.api, media)
         if media:
             remark = "Images, sounds and files, each replayed as a few tokens"
-            self.remarks[remark] += len(media)
+            self._ledger.remark(remark, count=len(media))
         earlier = bodies.previous_response(request)
         if earlier and not self._server.knows(earlier):
             del body["previous_response_id"]
             remark = "Requests that follow a response that the log lacks, sent alone"
-            self.remarks[remark] += 1
-        return _Request(request.api, body)
+            self._ledger.remark(remark)
+        return Request(request.api, body)
 
     def _require_chats(self) -> None:
         try:
@@ -141,13 +128,13 @@ class Tokenizer:
         except Refusal as reason:
             problem = f"vLLM renders no chat with this ({str(reason)[:200]})"
             advice = "give the server's flags, such as --chat-template"
-            raise BadInput(self._source.tokenizer, f"{problem}: {advice}") from None
+            raise BadInput(self._name, f"{problem}: {advice}") from None
 
-    def _render_question(self, api: _Api, switches: str, *turns: Message) -> list[int]:
+    def _render_question(self, api: Api, switches: str, *turns: Fields) -> list[int]:
         body = json.loads(switches) | {bodies.TURNS_KEY[api]: [_QUESTION, *turns]}
-        return self._server.render(_Request(api, body))
+        return self._server.render(Request(api, body))
 
-    def _answer(self, request: _Request, reply: Message, api: _Api) -> list[int] | None:
+    def _answer(self, request: Request, reply: Fields, api: Api) -> list[int] | None:
         """Return a reply's ids with its end token, unless part of it is missing."""
         continues = request.body.get("continue_final_message")
         ids = None
@@ -159,9 +146,7 @@ class Tokenizer:
         text = bodies.gist(reply)
         return [*self._encode(text), _END_OF_TEXT] if text and not thought else None
 
-    def _as_a_turn(
-        self, request: _Request, reply: Message, api: _Api
-    ) -> list[int] | None:
+    def _as_a_turn(self, request: Request, reply: Fields, api: Api) -> list[int] | None:
         """The renderer knows how the model writes reasoning and tool calls.
 
         So the reply is what it puts between a short question and the next cue.
@@ -188,14 +173,3 @@ class Tokenizer:
         # JSON can hold half of a surrogate pair, which no tokenizer takes.
         valid = text.encode(errors="replace").decode()
         return list(self._tokenizer.encode(valid, add_special_tokens=False))
-
-
-def _as_request(prompt: _Request | Chat | str) -> _Request:
-    if isinstance(prompt, str):
-        return _Request("completions", {"prompt": prompt})
-    if isinstance(prompt, _Request):
-        return prompt
-    switches = dict(prompt.options)
-    body = {key: switches.pop(key) for key in _OF_A_CHAT if key in switches}
-    body |= {"messages": prompt.messages, "chat_template_kwargs": switches}
-    return _Request("chat/completions", body)

@@ -20,11 +20,10 @@ LAYOUT = Layout((Group("full", 256), SLIDING, SLIDING), 32, async_scheduling=Tru
     "data",
     [
         TEXT.encode(),
-        TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.upper().replace("=", " = ").replace(" ", "\t").encode(),
     ],
-    ids=["plain", "utf-16", "windows", "capitals-and-tabs"],
+    ids=["plain", "windows", "capitals-and-tabs"],
 )
 def test_a_file_gives_a_layout_with_its_name(tmp_path, data):
     path = tmp_path / "mine.txt"

@@ -192,7 +192,7 @@ def lacks_replies(notes, tree):
     """Older releases log no reply to an Anthropic request, and the notes say so."""
     handler = (tree / "vllm/entrypoints/anthropic/serving.py").read_text()
     lacks = "enable_log_outputs" not in handler
-    assert lacks == any(note.endswith("never reused: 5.") for note in notes)
+    assert lacks == any("never reused: 5," in note for note in notes)
     return lacks
 
 

@@ -3,16 +3,16 @@
 import atexit
 import functools
 import gc
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from kvpatch.advise import model, side
+from kvpatch import side
+from kvpatch.advise import trials
 from kvpatch.sim.capabilities import vllm
+from kvpatch.traffic.flags import parse_flags
 from rig import overlay
 from rig.paths import SCRIPTS, bytecode_dir
 
@@ -37,8 +37,8 @@ def become_a_side(root, cache):
     info.mkdir()
     (info / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
     sys.path.insert(0, cache)
-    side.import_vllm(root, {}, "gpu")
-    model.parse_flags("none", [], strict=True)
+    trials.import_vllm(root, {}, "gpu")
+    parse_flags("none", [], strict=True)
     # What every fork would import again.
     for shared in ("v1.executor.ray_utils", "v1.worker.gpu.attn_utils"):
         vllm(shared)
@@ -46,14 +46,12 @@ def become_a_side(root, cache):
 
 
 def in_a_fork(function, *args):
-    with ProcessPoolExecutor(1, side.FORK) as fork:
-        return fork.submit(function, *args).result()
+    return side.map_in_forks(lambda _: function(*args), [None])[0]
 
 
 @functools.cache
 def _pool(tree, folder):
-    start = multiprocessing.get_context("spawn" if "vllm" in sys.modules else "fork")
-    pool = ProcessPoolExecutor(1, start)
+    pool = side.Side()
     atexit.register(pool.shutdown)
     cache = folder / "cache of a side"
     cache.mkdir()

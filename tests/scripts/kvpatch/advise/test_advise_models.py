@@ -1,6 +1,5 @@
 """Full-size models' caches, from vLLM's own code, and the command as users run it."""
 
-import json
 import os
 import subprocess
 import sys
@@ -58,7 +57,14 @@ def shape(what):
     return trials.build(what)
 
 
-@pytest.mark.parametrize("case", EXPECTED, ids=lambda case: " ".join(case[:2]))
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=() if "-tp" in case else pytest.mark.slow)
+        for case in EXPECTED
+    ],
+    ids=lambda case: " ".join(case[:2]),
+)
 def test_full_size_models_have_their_groups_and_page_bytes(on_a_side, tmp_path, case):
     name, *flags = case
     found = on_a_side(shape, Model(str(full_size_models.write(name, tmp_path)), flags))
@@ -112,49 +118,86 @@ def test_model_code_that_does_not_import_gives_the_cause_and_a_way_on(
     assert refusal.value.code is Exit.UNSUPPORTED
 
 
-def test_a_stock_tree_is_advised_and_left_as_it_was(tree, tmp_path):
+def logged(name, ids):
+    prompt = f"prompt: None, prompt_token_ids: {ids}, prompt_embeds shape: None"
+    return [
+        f"Request {name} details: {prompt}.",
+        f"Received request {name}: params: SamplingParams(n=1, seed=None).",
+    ]
+
+
+def test_a_servers_log_is_all_that_a_stock_tree_needs(tree, tmp_path):
     stock = trees.stock(trees.pin_of(tree))
     before = {path: path.stat().st_mtime_ns for path in (stock / "vllm").rglob("*")}
-    trace = tmp_path / "ids.json"
-    trace.write_text(json.dumps([[n] * 1000 for n in (1, 2, 1, 2)]))
     layout = "full block=256; swa block=256 window=300; blocks=200 max_model_len=2048"
-    done = python(
-        *("-m", "kvpatch", "advise", "--vllm", stock),
-        *("--layout", f"KV cache layout: {layout}", "--trace", trace),
+    messages = [f"KV cache layout: {layout} unit=16"]
+    for name, token in enumerate((1, 2, 1, 2)):
+        messages += logged(name, [token] * 1000)
+    messages.append(
+        "Engine 000: Avg prompt throughput: 1, Prefix cache hit rate: 49.6%"
     )
+    log = tmp_path / "vllm.log"
+    log.write_text("".join(f"INFO 01-01 10:00:00 [a.py:1] {x}\n" for x in messages))
+    arguments = "--vllm", stock, "--trace", log, "--units", "32"
+    done = python("-m", "kvpatch", "advise", *arguments)
     assert done.returncode == 0, done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert any(line.startswith("stock 2,464 1.000 231 231 ") for line in lines)
     assert any(line.startswith("patched, unit 16 2,016 0.818 7 7 ") for line in lines)
     assert f"The patched rows need `kvpatch apply {stock}`." in lines
-    assert lines[-1] == "Use: --prefix-match-unit 32"
+    assert lines[4].endswith("in the log; predicted 49.6% for `patched, unit 16`")
+    assert lines[4].startswith("Hits: 49.6% of the tokens of 4 requests")
+    assert lines[-1].startswith("Best: patched with --prefix-match-unit 32, at 0.818 ")
     assert before == {p: p.stat().st_mtime_ns for p in (stock / "vllm").rglob("*")}
 
 
-def hits_behind_a_tier(what, pools):
+def hits_behind_a_tier(what):
     found = shape(what)
     layout = replace(found.layout, max_model_len=4100)
-    blocks = trials.smallest_pool(layout)
-    calls = [Call(((token, 4000),), (9, 1)) for token in (1, 2, 3, 4, 1)]
-    trial = trials._Trial(replace(layout, num_blocks=blocks), pools * blocks)
-    (outcome,) = trials._run_all(Workload("", tuple(calls)), [(trial, None)], True)
-    connector = trials._deployment.simulator(trial.layout, 999).scheduler.connector
-    tier = connector.connector_scheduler.manager._num_chunks
-    return outcome.refusal or outcome.hits[-1], tier, found.tier_bytes
+    layout = replace(layout, num_blocks=trials.smallest_pool(layout))
+    calls = tuple(Call(((token, 4000),), (9, 1)) for token in (1, 2, 3, 4, 1))
+    tiers = (trials.Trial(True, layout, pools * layout.num_blocks) for pools in (1, 8))
+    hits = [trials.run(Workload("", calls), trial).hits[-1] for trial in tiers]
+    connector = trials._deployment.simulator(layout, 999).scheduler.connector
+    return hits, connector.connector_scheduler.manager._num_chunks, found.tier_bytes
 
 
-@pytest.mark.parametrize(("pools", "hit"), [(1, 0), (8, 3968)])
-def test_a_tier_has_the_blocks_that_its_bytes_buy(on_a_side, tmp_path, pools, hit):
+def test_a_tier_has_the_blocks_that_its_bytes_buy(on_a_side, tmp_path):
     name = str(full_size_models.write("gpt-oss-20b", tmp_path))
     what = Model(name, ["-tp", "2", "--kv-offloading-size", "1.5"])
-    assert on_a_side(hits_behind_a_tier, what, pools) == (hit, 999, 3 << 29)
+    assert on_a_side(hits_behind_a_tier, what) == ([0, 3968], 999, 3 << 29)
+
+
+def hits_after_a_reply(what):
+    """A reply ends at 1,500, with its last unit at 1,472 and its last page at 832."""
+    layout = replace(shape(what).layout, unit=64, max_model_len=4096, num_blocks=100)
+    calls = Call(((1, 1000),), (2, 500)), Call(((1, 1000), (2, 500), (3, 99)), (4, 1))
+    trials_ = [layout, replace(layout, mamba_block_size=832)]
+    return [
+        trials.run(Workload("", calls), trials.Trial(True, x, starts_full=False)).hits[
+            1
+        ]
+        for x in trials_
+    ]
+
+
+@pytest.mark.patch("mamba-unit-blocks")
+@pytest.mark.parametrize("mamba", [None, 832, 64], ids=["model", "page", "as-logged"])
+def test_beside_mamba_a_reply_is_reused_to_its_last_unit(on_a_side, tmp_path, mamba):
+    what = Model(str(full_size_models.write("qwen3.5-27b", tmp_path)), ["-tp", "2"])
+    if mamba:
+        text = f"full block=832; mamba block={mamba} count=3; unit=64"
+        what = Model(None, [], description=description.load(text))
+    assert on_a_side(hits_after_a_reply, what) == [1472, 960]
 
 
 def retention_without_the_flag(text):
     traits.retention_setting = False
     os.environ["VLLM_PREFIX_CACHE_RETENTION_INTERVAL"] = "64"
     what = Model(None, [], description=description.load(text))
-    layout = Deployment(what, SimpleNamespace(max_model_len=None)).layout
+    layout = Deployment(
+        what, SimpleNamespace(max_model_len=None, mamba_block_size=None)
+    ).layout
     return layout.retention, os.environ.get("VLLM_PREFIX_CACHE_RETENTION_INTERVAL")
 
 

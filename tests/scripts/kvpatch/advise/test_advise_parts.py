@@ -1,23 +1,19 @@
 """Layout lines, pool sizes and the choice of flags, none of which needs vLLM."""
 
-import itertools
 import json
 import os
-import pickle
 import sys
-from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from kvpatch import cli
-from kvpatch.advise import choice, commands, description, launch, pool, study, trials
+from kvpatch.advise import choice, commands, description, pool, study, wording
 from kvpatch.advise.choice import Row, Variant
 from kvpatch.advise.deployment import Shape
 from kvpatch.advise.job import Job, Model
+from kvpatch.advise.trials import Outcome
 from kvpatch.errors import KvpatchError
-from kvpatch.pins import get_pin
 from kvpatch.sim import Group, Layout
 
 LINE = (
@@ -72,6 +68,55 @@ def test_a_stock_servers_log_is_told_apart(tmp_path):
         description.load(str(path))
 
 
+def job_for(tmp_path, lines, name=None, layout=None):
+    path = tmp_path / "vllm.log"
+    path.write_text("\n".join(lines))
+    return commands._with_layout(Job("", Model(name, []), trace=str(path)), layout)
+
+
+@pytest.mark.parametrize("name", [None, "model"])
+def test_a_trace_that_has_a_layout_gives_it(tmp_path, name):
+    job = job_for(tmp_path, LOG, name)
+    assert job.model.description.layout.groups == GROUPS
+    assert job.model.description.given["blocks"] == 12345
+    assert job.logged_by_patched and "line 4 of the log" in job.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("lines", "layout"),
+    [
+        (LOG[1:3], None),
+        (LOG, "model"),
+        ([LOG[3], "INFO [core.py:1] Initializing a V1 LLM engine", LOG[2]], None),
+        ([LOG[2], LOG[3].replace("mamba b", "RSWAManager b")], None),
+        ([LOG[2], f"DEBUG [a.py:1] Request a details: prompt: '{LINE}'"], None),
+    ],
+    ids=["stock", "asked", "restarted-as-stock", "unknown-group", "a-users-text"],
+)
+def test_a_log_with_no_layout_to_use_still_gives_the_pool(tmp_path, lines, layout):
+    job = job_for(tmp_path, lines, "model", layout)
+    assert job.model.description is None
+    assert (job.logged_tokens, job.model.flags) == (9, ["--max-model-len", "32768"])
+
+
+def test_the_options_outrank_the_log(tmp_path):
+    job = job_for(tmp_path, LOG, layout="full block=32")
+    assert job.model.description.layout.groups == (Group("full", 32),)
+    shape = Shape(Layout(GROUPS), None, 1, 1, None, False, [])
+    assert pool.given_blocks(job, shape) == 9
+    assert pool.given_blocks(job, replace(shape, blocks=50)) == 50
+    assert pool.given_blocks(replace(job, tokens=70), replace(shape, blocks=50)) == 70
+
+
+@pytest.mark.parametrize(
+    ("reason", "kept"), [("--mamba-block-size is set", 832), ("dense retention", None)]
+)
+def test_a_log_says_whether_mamba_keeps_its_page_in_every_row(tmp_path, reason, kept):
+    line = f"INFO [a.py:1] Mamba keeps its block of 832 tokens, so a reply: {reason}."
+    job = job_for(tmp_path, [line, *LOG])
+    assert job.model.description.layout.mamba_block_size == kept
+
+
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
@@ -108,13 +153,13 @@ def test_a_pool_is_given_as_vllm_prints_it(flag, text, blocks):
         "", Model("", []), memory=args.kv_cache_memory, tokens=args.kv_cache_tokens
     )
     shape = Shape(Layout(GROUPS), 1 << 20, 12.5, 100, None, False, [])
-    assert pool.blocks(job, shape) == blocks
+    assert pool.given_blocks(job, shape) == blocks
 
 
 def test_a_pool_that_would_not_start_is_refused_with_the_size_that_would():
     shape = Shape(Layout(GROUPS), 1 << 20, 12.5, 2048, None, False, [])
     with pytest.raises(KvpatchError, match="needs a pool of 2,048 blocks .2.00 GiB"):
-        pool.blocks(Job("", Model("", []), memory=1 << 30), shape)
+        pool.given_blocks(Job("", Model("", []), memory=1 << 30), shape)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +195,7 @@ def rows(**by_unit):
     ids=["coarsest-of-equals", "least-prefill", "median", "costs-prefill", "no-gain"],
 )
 def test_a_unit_is_advised_only_where_it_pays(found, unit):
-    assert choice.best(found).variant.unit == unit
+    assert choice.best_patched(found).variant.unit == unit
 
 
 def test_the_reason_for_no_unit_gives_the_figures_or_vllms_refusal():
@@ -161,19 +206,19 @@ def test_the_reason_for_no_unit_gives_the_figures_or_vllms_refusal():
 
 def test_a_flag_that_gains_less_than_the_rule_asks_is_not_advised():
     """The finest unit passes the rule, and the coarsest of its equals does not."""
-    assert choice.best(rows(u16=(988, 380), u32=(991, 390))).variant.unit == 16
+    assert choice.best_patched(rows(u16=(988, 380), u32=(991, 390))).variant.unit == 16
     dense = [
         Row(Variant(True, unit, dense=True), prefill, 400, 1)
         for unit, prefill in ((None, 807), (16, 800))
     ]
-    assert choice.best(rows(u16=(900, 400)) + dense).variant == Variant(
+    assert choice.best_patched(rows(u16=(900, 400)) + dense).variant == Variant(
         True, dense=True
     )
 
 
 def test_a_setting_that_wins_on_stock_is_tried_on_the_series():
     found = [*rows(u16=(990, 8)), Row(Variant(False, dense=True), 800, 400, 1)]
-    assert set(choice.follow_ups(found, has_resume_policy=True)) == {
+    assert set(choice.second_round(found, has_resume_policy=True)) == {
         Variant(False, 16),
         Variant(False, 16, dense=True),
         Variant(True, dense=True),
@@ -181,30 +226,46 @@ def test_a_setting_that_wins_on_stock_is_tried_on_the_series():
     }
 
 
-class Hits:
-    """A side on which a trial gets every hit if `succeeds` says so, and else none."""
+class Sides:
+    """On these, a trial gets every hit if its side's function says so, else none."""
 
-    def __init__(self, succeeds):
-        self.succeeds, self.trials = succeeds, []
+    stocks_refusal = None
 
-    def submit(self, function, *args):
-        if function is trials._run_all:
-            workload, own, _ = args
-            for trial, file in own:
-                hits = [limit * bool(self.succeeds(trial)) for limit in workload.limits]
-                file.write_bytes(pickle.dumps(trials.Outcome(hits)))
-                self.trials.append(trial)
-        future = Future()
-        future.set_result(100)
-        return future
+    def __init__(self, stock, patched, cached=None, **fields):
+        shape = Shape(Layout(GROUPS), 1 << 20, 12.5, 100, 1024, False, [])
+        self.shapes = dict.fromkeys((False, True), replace(shape, **fields))
+        self.succeeds, self.cached, self.trials = (stock, patched), cached, []
+
+    def read(self, path):
+        return replace(TRAFFIC, cached=self.cached or {})
+
+    def smallest_pool(self, patched, layout):
+        return 100
+
+    def replay(self, workload, wanted):
+        for trial in wanted:
+            self.trials.append(trial)
+            share = self.succeeds[trial.patched](trial) or 0
+            hits = [int(limit * min(share, 1)) for limit in workload.limits]
+            limits = frozenset(["a tier limits it"] if trial.tier_blocks else [])
+            yield trial, Outcome(hits, limits=limits)
+
+    def findings(self):
+        return study.Study(Job("", Model("", []), trace="any"), self).run()
+
+    def studied(self):
+        return list(self.findings())[-1]
 
 
-def studied(stock, patched, **fields):
-    shape = replace(
-        Shape(Layout(GROUPS), 1 << 20, 12.5, 100, 1024, False, []), **fields
-    )
-    sides, shapes = {False: stock, True: patched}, {False: shape, True: shape}
-    return study._Study(Job("", Model("", [])), sides, shapes, study._built_in()).run()
+TRAFFIC = study._built_in()
+
+
+def always(trial):
+    return True
+
+
+def never(trial):
+    return False
 
 
 def dense(trial):
@@ -227,31 +288,68 @@ def dense(trial):
     ],
 )
 def test_dense_retention_is_advised_as_the_release_takes_it(has_flag, advice, verdict):
-    found = studied(Hits(dense), Hits(dense), has_retention_flag=has_flag)
-    lines = commands.lines(found, None)
-    assert lines[-1] == advice and verdict in lines
+    found = Sides(dense, dense, has_retention_flag=has_flag).studied()
+    lines = wording.lines(found, None)
+    assert advice in lines and verdict in lines
     assert ("--prefix-cache-retention-interval" in json.dumps(found)) == has_flag
 
 
 @pytest.mark.parametrize(
     ("stock", "patched", "enough"),
     [
-        (lambda _: True, lambda _: True, "stock"),
-        (dense, lambda _: True, "stock, dense retention"),
+        (always, always, "stock"),
+        (dense, always, "stock, dense retention"),
         (lambda t: t.layout.unit, lambda t: t.layout.unit, "stock, unit 64"),
-        (lambda _: False, lambda _: True, None),
+        (never, always, None),
     ],
 )
-def test_stock_is_enough_unless_the_series_clearly_gains(stock, patched, enough):
-    found = studied(Hits(stock), Hits(patched))["stock_is_enough"]
-    assert (found and found["name"]) == enough
+def test_stock_is_best_unless_the_series_clearly_gains(stock, patched, enough):
+    found = Sides(stock, patched).studied()
+    assert (found["stock_is_enough"] or {}).get("name") == enough
+    assert found["best"]["name"] == (enough or "patched")
+
+
+def test_stock_gets_a_unit_even_where_the_series_gains_nothing_by_one():
+    found = Sides(lambda trial: trial.layout.unit, lambda _: 0.5).studied()
+    last = wording.lines(found, None)[-1]
+    assert last.startswith("Best: stock with --prefix-match-unit 16, at 0.")
+    assert "none of the series' fixes" in last and "cache_salt" in last
+
+
+def test_the_best_row_names_each_row_that_beats_it_at_something():
+    best = Row(Variant(True), 1008, 400, 3, 900)
+    others = [
+        Row(Variant(False), 1000, 400, 1, 100),
+        Row(Variant(True, 16), 1030, 8, 4),
+    ]
+    assert choice.trades(best, [*others, replace(best, p95_excess=0)]) == [
+        "0.8% more prefill than `stock`",
+        "400 tokens recomputed at the median, where `patched, unit 16` has 8",
+        "900 tokens recomputed at the 95th percentile, where `patched, unit 16` has 0",
+        "3.0 ms of scheduling a request, where `stock` has 1.0",
+    ]
+    assert choice.trades(best, [best]) == []
+
+
+@pytest.mark.parametrize(("share", "is_far"), [(1, False), (0.5, True)])
+def test_the_prediction_stands_beside_the_servers_hits(share, is_far):
+    workload = TRAFFIC.workload
+    cached = {index: limit * share for index, limit in enumerate(workload.limits)}
+    found = Sides(never, always, cached).studied()
+    most = round(sum(workload.limits) / workload.prompt_tokens, 4)
+    assert found["server"]["predicted"] == {"stock": 0, "patched": most}
+    assert found["server"]["hit_rate"] == pytest.approx(most * share, abs=1e-4)
+    assert ("trust the rows less" in " ".join(wording.lines(found, None))) == is_far
 
 
 def test_other_pools_and_a_tier_of_four_pools_on_all_devices_are_tried():
-    side = Hits(lambda trial: trial.layout.num_blocks + trial.tier_blocks > 2048)
-    found = studied(Hits(lambda _: False), side, workers=2, min_blocks=600)
-    rooms = [(t.layout.num_blocks, t.tier_blocks) for t in side.trials[-3:]]
-    assert rooms == [(2048, 0), (4096, 0), (1024, 4096)]
+    def has_room(trial):
+        return trial.layout.num_blocks + trial.tier_blocks > 2048
+
+    sides = Sides(never, has_room, workers=2, min_blocks=600)
+    found = sides.studied()
+    rooms = [(t.layout.num_blocks, t.tier_blocks) for t in sides.trials if t.patched]
+    assert rooms[-3:] == [(2048, 0), (4096, 0), (1024, 4096)]
     half, twice, *more = (row for row in found["room"] if row["patched"])
     assert "would not start" in half["reason"]
     least = found["traffic"]["least_prefill_tokens"]
@@ -262,10 +360,20 @@ def test_other_pools_and_a_tier_of_four_pools_on_all_devices_are_tried():
     ]
 
 
-def test_a_tier_that_the_server_has_is_in_every_row():
-    side = Hits(lambda _: True)
-    studied(side, side, tier_bytes=3 << 30)
-    assert {trial.tier_blocks for trial in side.trials} == {3072, 6144}
+def test_a_tier_that_the_server_has_is_in_every_row_but_the_one_without():
+    sides = Sides(always, always, tier_bytes=3 << 30)
+    sides.studied()
+    assert {trial.tier_blocks for trial in sides.trials[:-2]} == {3072, 6144}
+    assert {trial.tier_blocks for trial in sides.trials[-2:]} == {0}
+
+
+@pytest.mark.parametrize("tier_bytes", [0, 3 << 30])
+def test_a_tier_that_costs_more_than_none_comes_with_the_reason(tier_bytes):
+    sides = Sides(always, lambda t: 0.9 if t.tier_blocks else 1, tier_bytes=tier_bytes)
+    text = " ".join(" ".join(wording.lines(sides.studied(), None)).split())
+    assert "A CPU tier costs `patched` more than none." in text
+    assert "267 requests: beside a KV connector, a tier limits it." in text
+    assert "costs `stock`" not in text
 
 
 @pytest.mark.parametrize(
@@ -294,40 +402,21 @@ def test_a_side_that_dies_is_one_line(tmp_path, capfd):
     (tmp_path / "vllm/__init__.py").write_text("import os; os.kill(os.getpid(), 9)")
     job = Job(str(tmp_path), Model("model", [], "cpu"))
     with pytest.raises(KvpatchError, match="out of memory"):
-        launch.call(sys.executable, "check.survey.survey", job)
+        list(commands.answers(sys.executable, "kvpatch.check.survey.survey", job))
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("saves", [1, 9])
-def test_an_interrupted_run_prints_the_rows_that_it_has(
-    monkeypatch, capsys, tree, saves
-):
-    def interrupt(_, pid, __):
-        """The study gets so far in the folder of the call, and then comes Ctrl-C."""
-        (folder,) = commands_run
-        job, count = pickle.loads(Path(folder, "job").read_bytes()), itertools.count(1)
-
-        def save_and_count(_, fields):
-            save(job, fields)
-            if next(count) == saves:
+@pytest.mark.parametrize("replays", [1, 9])
+def test_an_interrupted_run_prints_the_rows_that_it_has(replays):
+    def until_ctrl_c(sides):
+        for found in sides.findings():
+            yield found
+            if len(sides.trials) == replays:
                 raise KeyboardInterrupt
 
-        monkeypatch.setattr(launch, "_save", save_and_count)
-        studied(Hits(dense), Hits(lambda _: True))
-
-    def command(*arguments):
-        commands_run.append(arguments[-1])
-        return ["true"]
-
-    save, commands_run = launch._save, []
-    monkeypatch.setattr(launch.interpreter, "command", command)
-    monkeypatch.setattr(launch.os, "waitid", interrupt)
-    monkeypatch.setattr(
-        commands.overlays, "stock_and_patched", lambda *_: (get_pin(), {}, {})
-    )
-    arguments = ["advise", "--layout", "full block=16", "--vllm", str(tree)]
-    assert cli.main(arguments) == 130
-    lines = capsys.readouterr().out.splitlines()
+    found = commands._last(until_ctrl_c(Sides(dense, always)))
+    lines = wording.lines(found, None)
+    assert found["exit_code"] == 130
     assert any(line.startswith("stock  ") for line in lines)
     assert "Interrupted: some rows are missing." in lines
-    assert ("--prefix-match-unit: leave it unset." in lines) == (saves == 9)
+    assert lines[-1].startswith("Best: ") == (replays == 9)

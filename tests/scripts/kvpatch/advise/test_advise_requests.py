@@ -1,5 +1,6 @@
 """Logs of text, which vLLM's own API server renders in a side."""
 
+import base64
 import json
 import socket
 from dataclasses import replace
@@ -8,11 +9,11 @@ from unittest import mock
 import pytest
 from a_side import the_side as the_side
 
+from kvpatch import side
 from kvpatch.traffic import bodies, rendering, trace
 from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.options import Options
-from kvpatch.traffic.records import Chat, Reply
-from kvpatch.traffic.tokenizing import Source, Tokenizer
+from kvpatch.traffic.tokenizing import Source
 from rig import models
 
 WITH_TOOLS = (
@@ -32,12 +33,18 @@ def source(tmp_path_factory):
     """A token for each character, and one for each of `<user>`, `<end>` and so on."""
     folder = tmp_path_factory.mktemp("tokenizer")
     models.write_tokenizer(folder)
-    return Source(str(folder), chat_template=WITH_TOOLS)
+    return Source(str(folder), ("--chat-template", WITH_TOOLS))
+
+
+def load_here(*arguments):
+    """A fork would import vLLM's renderer anew for each test."""
+    with mock.patch.object(side, "map_in_forks", map):
+        return trace.load(*arguments)
 
 
 @pytest.fixture
 def load(tmp_path, source, the_side):
-    def load(*records, source=source, reader=trace.load, **options):
+    def load(*records, source=source, reader=load_here, **options):
         path = tmp_path / "trace.jsonl"
         path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
         return the_side.submit(reader, path, Options(**options), source).result()
@@ -90,6 +97,19 @@ FORMS = {
         {"custom_id": "b", "response": {"body": answer(TURNS[3])}},
         {"custom_id": "a", "response": {"body": answer(TURNS[1])}},
     ],
+    "anthropics-batch": [
+        {"custom_id": "a", "params": FIRST},
+        {"custom_id": "b", "params": SECOND},
+        *(
+            {
+                "custom_id": name,
+                "result": {"message": {"type": "message", "content": x}},
+            }
+            for name, x in (("b", TURNS[3]), ("a", TURNS[1]))
+        ),
+    ],
+    "reply-only-in-the-next-request": [FIRST, LOG[1]],
+    "streamed-reply": [{"request": FIRST, "response": "data: {}"}, LOG[1]],
     "sharegpt": [SHAREGPT],
     "transcript": [{"messages": said(*TURNS)}],
     "growing-transcripts": [{"messages": said(*TURNS[:n])} for n in (2, 4)],
@@ -111,10 +131,18 @@ def test_every_form_of_one_chat_gives_the_same_requests(load, form):
     assert shape(load(*FORMS[form])) == CHAT
 
 
-def test_a_log_without_replies_says_that_none_is_reused(load):
+def test_a_log_without_replies_says_where_it_takes_them_from(load):
     found = load(FIRST, SECOND)
-    assert found.workload.limits == [0, 8]
-    assert "Replies whose text is not in the log, so never reused: 2." in found.notes
+    assert found.workload.limits == [0, 16]
+    assert found.notes[-2:] == [
+        "Replies that are logged only in the next request's history: 1, from line 1.",
+        "Replies whose text is not in the log, so never reused: 1, from line 2.",
+    ]
+
+
+def test_a_reply_to_token_ids_may_be_text(load):
+    first = {"prompt": [1, 2], "response": {"choices": [{"text": "abc"}]}}
+    assert shape(load(first)) == [(2, 4, 0)]
 
 
 def test_a_reply_with_hidden_reasoning_is_not_reused(load):
@@ -154,7 +182,7 @@ def test_images_differ_by_content_and_are_counted_aloud(load):
 
 def test_a_missing_chat_template_is_not_blamed_on_the_tokenizer(load, source):
     with pytest.raises(BadInput, match="^nowhere.jinja: .*--chat-template"):
-        load(FIRST, source=replace(source, chat_template="nowhere.jinja"))
+        load(FIRST, source=replace(source, flags=("--chat-template", "nowhere.jinja")))
 
 
 def test_a_long_log_is_sampled_by_whole_conversations(load):
@@ -281,17 +309,47 @@ def test_every_form_of_a_tool_call_gives_the_same_requests(load, form):
     assert not any(note.startswith("Fields") for note in found.notes)
 
 
-def test_a_response_is_continued_by_its_id(load):
-    text = {"type": "output_text", "text": TURNS[1], "annotations": []}
-    item = {"type": "message", "id": "m", "role": "assistant", "content": [text]}
+@pytest.mark.parametrize("form", ["chat", "responses", "anthropic"])
+def test_a_tool_call_is_taken_from_the_request_that_answers_it(load, form):
+    first, second = AGENTS[form]
+    assert shape(load(first | {"response": None}, second)) == [(22, 4, 0), (35, 8, 25)]
+
+
+TEXT = {"type": "output_text", "text": TURNS[1], "annotations": []}
+SAID = {"type": "message", "id": "m", "role": "assistant", "content": [TEXT]}
+
+
+def wrapped(name):
+    text = f"litellm:custom_llm_provider:hosted_vllm;model_id:7;response_id:{name}"
+    return f"resp_{base64.b64encode(text.encode()).decode()}"
+
+
+@pytest.mark.parametrize("named", [(wrapped, str), (str, wrapped), (wrapped, wrapped)])
+def test_litellms_wrapped_id_names_the_same_response(load, named):
+    response = {"id": named[0]("resp_1"), "output": [SAID]}
+    follows = {"previous_response_id": named[1]("resp_1")}
     found = load(
-        {"input": TURNS[0], "response": {"id": "resp_1", "output": [item]}},
+        of_litellm("aresponses", 1, [ASK], {}, response),
+        of_litellm("aresponses", 2, said(TURNS[2]), follows),
+    )
+    assert found.workload.limits == [0, 16]
+
+
+def test_a_record_too_deep_for_the_renderer_is_refused_with_its_line(load):
+    deep = json.loads("[" * 600 + "]" * 600)
+    with pytest.raises(BadInput, match="jsonl:2: .*nested too deeply"):
+        load(FIRST, {"messages": said([{"type": "text", "output": deep}])})
+
+
+def test_a_response_is_continued_by_its_id(load):
+    found = load(
+        {"input": TURNS[0], "response": {"id": "resp_1", "output": [SAID]}},
         {"input": TURNS[2], "previous_response_id": "resp_1", "output": TURNS[3]},
         {"input": "x", "previous_response_id": "resp_0"},
     )
     assert shape(found)[:2] == CHAT
     assert [call.session for call in found.workload.calls] == [0, 0, 1]
-    assert any("that the log lacks, sent alone: 1." in note for note in found.notes)
+    assert any("that the log lacks, sent alone: 1," in note for note in found.notes)
 
 
 @pytest.mark.parametrize(("thinks", "reused"), [(True, 21), (False, 8)])
@@ -353,7 +411,7 @@ def test_several_processes_render_what_one_does(load):
 
 def load_with_media(*arguments):
     with mock.patch.object(bodies, "without_media", lambda turns, *_: turns):
-        return trace.load(*arguments)
+        return load_here(*arguments)
 
 
 def test_no_url_in_a_log_is_opened(load):
@@ -380,12 +438,3 @@ def test_no_url_in_a_log_is_opened(load):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
-
-
-def encode(source):
-    chat = Chat([ASK], {"tools": CHAT_TOOLS, "thinks": True})
-    return Tokenizer(source).encode(chat, Reply("hi"))
-
-
-def test_a_chat_and_its_reply_can_be_encoded_alone(the_side, source):
-    assert list(map(len, the_side.submit(encode, source).result())) == [11, 3]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvpatch.traffic import files, trace
+from kvpatch.traffic import files, json_files, trace
 from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.options import Options
 
@@ -45,9 +45,9 @@ LOG = [
     ],
     ids=["array", "indented-array", "gzip-array", "indented-objects"],
 )
-@pytest.mark.parametrize("chunk", [1, 1 << 20])
+@pytest.mark.parametrize("chunk", [8, 1 << 20])
 def test_an_array_reads_as_lines_do(load, monkeypatch, save, chunk):
-    monkeypatch.setattr(files, "_CHUNK", chunk)
+    monkeypatch.setattr(json_files, "_PIECE", chunk)
     assert shape(load(data=save(LOG))) == [(3, 2, 0), (6, 1, 4)]
 
 
@@ -103,7 +103,10 @@ def test_a_sub_agent_is_replayed_at_its_time(load):
     agent = {"t": 10, "requests": [turn(66, 0, 7), turn(67, 20, 7)]}
     found = load({"requests": [turn(64, 0, 1), agent, turn(65, 15, 1)]})
     assert [call.length for call in found.workload.calls] == [64, 66, 65, 67]
-    assert "Sub-agents' requests, replayed with their sessions: 2." in found.notes
+    assert (
+        "Sub-agents' requests, replayed with their sessions: 2, from line 1."
+        in found.notes
+    )
 
 
 def test_sessions_with_clocks_of_their_own_start_one_after_another(load):
@@ -130,7 +133,15 @@ def nested(depth):
     ("data", "problem"),
     [
         ('{"prompt": "' + "a" * (2 << 20), "longer than 1 MiB, the limit"),
-        ('{"prompt": ' + "[" * 100_000, "limit of about 1,000 levels"),
+        ('{"prompt": ' + "[" * 100_000, "nested too deeply"),
+        ("[" * 100_000, "nested too deeply"),
+        ('[{"prompt": "' + "a" * (2 << 20), "longer than 1 MiB, the limit"),
+        ('[{"prompt": [1]}, {"prompt": [2]', "bad JSON .parse error: premature EOF"),
+        ('{"prompt": 5}', "neither text nor token ids"),
+        ('{"input_ids": "1 2"}', "is not token ids"),
+        ('{"body": [1, 2]}', "body is not a JSON object"),
+        ('{"custom_id": "a", "payload": {}}', "the request has none of"),
+        ('{"requests": [{"custom_id": "a"}]}', "one a line"),
         (json.dumps(nested(20)), "deeper than 16, the limit"),
         (json.dumps(mooncake(10**12, 0)), "<= 16777216"),
         ('{"text": "hello"}', "a record needs one of `messages`"),
@@ -139,11 +150,95 @@ def nested(depth):
         ('{"prompt": "a", "time": "01/02/2026"}', "`01/02/2026` is no number"),
         ('{"prompt": "a", "time": NaN}', "`nan` is no number"),
         (json.dumps({"prompt": "a", "time": 10**400}), "is no number"),
-        ("PK\3\4\0\0", "not text"),
+        ("PK\3\4\0\0", "bad JSON"),
     ],
-    ids=range(11),
+    ids=range(19),
 )
 def test_bad_input_is_refused_with_its_line(load, monkeypatch, data, problem):
     monkeypatch.setattr(files, "MAX_RECORD_MIB", 1)
     with pytest.raises(BadInput, match=f"trace.jsonl:2: .*{problem}"):
         load(data=f"\n{data}".encode())
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_bad_record_of_an_array_is_refused_with_its_line(load, indent):
+    lines = [json.dumps(record, indent=indent) for record in (*LOG, {"prompt": 5})]
+    line = 2 + sum(text.count("\n") + 1 for text in lines[:2])
+    with pytest.raises(BadInput, match=f"trace.jsonl:{line}: `prompt`"):
+        load(data=("[\n" + ",\n".join(lines) + "\n]").encode())
+
+
+@pytest.mark.parametrize("start", ["", "["])
+@pytest.mark.parametrize(("encoding", "line"), [("cp1251", 3001), ("utf-16", 1)])
+def test_text_that_is_not_utf_8_is_refused_with_its_line(load, start, encoding, line):
+    text = start + f"[1, 2]{',' * len(start)}\n" * 3000 + '{"prompt": "привет"}'
+    with pytest.raises(BadInput, match=f"trace.jsonl:{line}: not UTF-8"):
+        load(data=text.encode(encoding))
+
+
+def test_what_the_reader_of_arrays_changes_is_named(load):
+    found = load(data=b'[{"prompt": [1]},\n{"prompt": [1], "cache_salt": "\\ud83d."}]')
+    assert any(note.endswith("as `?`: 1, from line 2.") for note in found.notes)
+
+
+def batch(name, *ids):
+    return {"custom_id": name, "url": "/v1/completions", "body": {"prompt": ids}}
+
+
+def result(name, *ids):
+    return {"custom_id": name, "response": {"body": {"choices": [{"token_ids": ids}]}}}
+
+
+FIRST, SECOND = batch("a", 1, 2), batch("a", 1, 2, 3, 4, 5)
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [FIRST, result("a", 3, 4), SECOND, result("a", 6, 7, 8)],
+        [result("a", 3, 4), FIRST, result("a", 6, 7, 8), SECOND],
+    ],
+)
+def test_batches_that_share_an_id_keep_their_own_replies(load, records):
+    assert shape(load(*records)) == [(2, 2, 0), (5, 3, 3)]
+
+
+def test_a_result_that_two_requests_could_claim_is_refused(load):
+    with pytest.raises(BadInput, match=":3: custom_id `a` may mean line 1 or line 2"):
+        load(FIRST, SECOND, result("a", 3))
+
+
+def test_results_that_give_no_reply_are_counted(load):
+    failed = {"custom_id": "a", "response": None, "error": {"code": 500}}
+    assert set(load(FIRST, failed, result("b", 3)).notes) > {
+        "Batch requests that failed, replayed with no reply: 1, from line 2.",
+        "Batch results with no request, left out: 1, from line 3.",
+    }
+
+
+def test_a_sample_decodes_only_its_own_records_a_second_time(load, monkeypatch):
+    decoded, decode = [], json_files._decoded
+    monkeypatch.setattr(
+        json_files, "_decoded", lambda x: decoded.append(x) or decode(x)
+    )
+    found = load(*([n, 1] for n in range(100)), max_requests=10)
+    assert (len(found.workload.calls), found.share, len(decoded)) == (10, 0.1, 110)
+
+
+def test_the_server_would_reject_a_long_prompt_and_end_a_long_reply(load):
+    found = load(*LOG, max_model_len=4)
+    assert shape(found) == [(3, 1, 0)]
+    assert "Prompts of 4 tokens or more, left out: 1, from line 2." in found.notes
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"cached_tokens": 2},
+        {"response": {"usage": {"prompt_tokens_details": {"cached_tokens": 2}}}},
+        {"response": {"usage": {"input_tokens_details": {"cached_tokens": 2}}}},
+        {"response": {"type": "message", "usage": {"cache_read_input_tokens": 2}}},
+    ],
+)
+def test_the_servers_cached_tokens_are_read_in_each_apis_form(load, fields):
+    assert load(LOG[0], LOG[1] | fields).cached == {1: 2}

@@ -1,4 +1,4 @@
-"""vLLM's own request log, and the logs of LiteLLM's that can't be used.
+"""vLLM's own request log, and what needs no tokenizer of LiteLLM's.
 
 tests/v1/e2e/test_advise.py reads the log of a real server.
 """
@@ -89,16 +89,70 @@ def test_a_log_without_bodies_says_that_salts_are_unknown(load):
         (TWO_CHATS[3:4], "has no prompt: .*VLLM_LOGGING_LEVEL=DEBUG"),
         (["non-default args: {'max_log_len': 9}", *TWO_CHATS], "1: --max-log-len"),
         ([TWO_CHATS[1][:-1]], "body is cut short.*--max-log-len"),
-        (asked("a", [1, 2, 3], "abc")[1:], "cut at 3: .*--max-log-len"),
+        (asked("a", [1] * 100, "a" * 100)[1:], "cut at 100: .*--max-log-len"),
+        (["Request a JSON body: [1]", *TWO_CHATS], "1: .*no JSON object"),
+        (asked("a", [1, -2]), "2: these are not token ids"),
+        (asked("a", [1]) + answered("a", "[[1]]"), "4: these are not token ids"),
+        ([f'Request a JSON body: {{"cache_salt": {"[" * 9999}}}'], "1: .*too deeply"),
         ([TWO_CHATS[2][:-40]], "line is cut short"),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_a_log_that_lacks_whole_prompts_says_how_to_capture_one(
     load, messages, problem
 ):
     with pytest.raises(BadInput, match=problem):
         load(messages)
+
+
+@pytest.mark.parametrize(
+    ("start", "is_named"), [([], True), (["non-default args: {}"], False)]
+)
+def test_a_short_prompt_may_have_a_token_for_each_character(load, start, is_named):
+    found = load([*start, *asked("a", [1, 2, 1, 3], "1+1=")[1:]])
+    assert [call.length for call in found.workload.calls] == [4]
+    assert any("one token a character" in note for note in found.notes) == is_named
+
+
+def test_replies_to_a_shared_id_are_not_swapped(load):
+    both = asked("a", [1, 2]) + asked("a", [7, 8])
+    found = load(both + answered("a", [3, 4]) + asked("b", [7, 8, 3, 4, 5]))
+    assert found.workload.limits == [0, 0, 2]
+    remark = "Replies to an id that two requests share, left out: 1, from line 7."
+    assert remark in found.notes
+
+
+def test_a_prompt_that_no_request_takes_is_counted(load):
+    found = load(asked("a", [1, 2]) + asked("b", [1, 2])[:2])
+    assert any(note.endswith("left out: 1, from line 5.") for note in found.notes)
+
+
+def stats(rate, more=""):
+    start = "Engine 000: Avg prompt throughput: 1.0 tokens/s, Running: 0 reqs"
+    return [f"{start}, Prefix cache hit rate: {rate}%{more}"]
+
+
+def test_the_last_hit_rate_counts_for_the_requests_before_it(load):
+    a, b, c = (asked(name, [*range(100)]) for name in "abc")
+    external = ", External prefix cache hit rate: 50.0%"
+    assert load(a + stats(0.0) + b + stats(20.0) + c).cached == {0: 20, 1: 20}
+    assert load(a + stats(20.0, external)).cached == {0: pytest.approx(60)}
+
+
+def test_a_trace_that_quotes_a_servers_log_is_no_log(load):
+    record = {"prompt": [1, 2], "user": PREFIX + TWO_CHATS[3]}
+    assert len(load([record], json.dumps).workload.calls) == 1
+
+
+@pytest.mark.parametrize(
+    "prompt", [[1, 2, 3], [[1, 2, 3]], [{"role": "user", "content": [1, 2, 3]}]]
+)
+def test_litellm_may_log_token_ids(load, prompt):
+    record = {"call_type": "atext_completion", "startTime": 1, "model_parameters": {}}
+    assert load([record | {"messages": prompt}] * 2, json.dumps).workload.limits == [
+        0,
+        2,
+    ]
 
 
 def saying(text):

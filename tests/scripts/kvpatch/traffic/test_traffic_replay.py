@@ -18,7 +18,7 @@ LAYOUTS = [
     "full block=128; mamba block=128 count=2; unit=16 async_scheduling=true",
     (
         "full block=128; mamba block=128; dflash block=128 window=200;"
-        " unit=32 spec_tokens=3"
+        " unit=64 spec_tokens=3"
     ),
     (
         "full block=128; swa block=128 window=200 draft=true; spec_tokens=2 "

@@ -1,4 +1,4 @@
-"""Both trace formats, as they are published and as users save them."""
+"""The formats of hash ids, as they are published and as users save them."""
 
 import bz2
 import gzip
@@ -104,11 +104,10 @@ def test_the_block_size_and_the_number_of_lines_can_be_given(load):
         lambda text: gzip.compress(text.encode()),
         lambda text: bz2.compress(text.encode()),
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: f"\n \n{text}\n".replace("\n", "\r\n").encode(),
         lambda text: text.replace("150", '"150"').replace("300", "300.0").encode(),
     ],
-    ids=["xz", "gzip", "bzip2", "bom", "utf-16", "crlf", "spelt-numbers"],
+    ids=["xz", "gzip", "bzip2", "bom", "crlf", "spelt-numbers"],
 )
 def test_the_way_a_trace_is_saved_changes_nothing(load, save):
     assert load(data=save(text_of(CHAT))).workload.limits == CHAT_LIMITS

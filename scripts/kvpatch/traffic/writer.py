@@ -1,0 +1,129 @@
+"""Makes a call of each recorded request."""
+
+import re
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvpatch.traffic import texts
+from kvpatch.traffic.calls import Call
+from kvpatch.traffic.files import BadInput, Ledger
+from kvpatch.traffic.options import Options
+from kvpatch.traffic.records import Blocks, Record, Reply
+
+_CUE = 32
+"""No template ends a prompt with more tokens of its own."""
+_SLACK = 2
+"""Tokens by which a reply's count may differ, for how it ended."""
+
+
+class Writer:
+    def __init__(self, options: Options, tail: int, ledger: Ledger) -> None:
+        self.calls: list[Call] = []
+        self.endings: list[list[int]] = []
+        """Each call's last prompt tokens, if the trace has them."""
+        self.cached: dict[int, float] = {}
+        """By a call's index, the tokens that the log says were cached."""
+        self._options = options
+        self._ledger = ledger
+        self._texts = texts.Texts(tail)
+        self._refusals: dict[str, list[tuple[int, str]]] = {}
+        """Lines and vLLM's words, by kind."""
+        self._miscounted: list[tuple[int, int, int]] = []
+
+    def add_refusal(self, record: Record, reason: str) -> None:
+        kind = re.sub(r"\d+|`.*?`|'.*?'", "", reason)[:60]
+        self._refusals.setdefault(kind, []).append((record.line, reason))
+
+    def add_blocks(self, record: Record, follows_an_opening: bool | None) -> None:
+        """`follows_an_opening` is None where the file names its conversations."""
+        prompt = record.prompt
+        assert isinstance(prompt, Blocks)
+        whole = prompt.length // prompt.block_size
+        continued = True
+        if follows_an_opening is not None and len(prompt.ids) > whole:
+            # What follows a common opening comes from another conversation.
+            assumed = self._options.partial_block
+            continued = assumed == "continued" and not follows_an_opening
+            if assumed == "dropped" and whole:
+                prompt = replace(prompt, length=whole * prompt.block_size)
+        if room := self._room_for_reply(prompt.length):
+            runs = self._texts.of_blocks(prompt, record.scope, continued)
+            length = min(record.reply.length or 1, self._options.max_reply, room)
+            self.calls.append(Call(runs, self._texts.new(length), record.session or 0))
+
+    def add_ids(self, record: Record, prompt: Any, reply: Any) -> None:
+        if not len(prompt):
+            raise ValueError("the prompt has no token")
+        if not (room := self._room_for_reply(len(prompt))):
+            return
+        logged, session = record.reply, record.session or 0
+        self.endings.append(list(prompt[-_CUE:]))
+        if logged.cached is not None:
+            self.cached[len(self.calls)] = logged.cached
+        if logged.prompt_length and logged.prompt_length != len(prompt):
+            self._miscounted.append((record.line, len(prompt), logged.prompt_length))
+        same_tokenizer = logged.prompt_length == len(prompt)
+        if not reply or _is_not_all(reply, logged, same_tokenizer):
+            self._ledger.remark("Replies whose text is not in the log, so never reused")
+            unknown = self._texts.new(
+                min(logged.length or self._options.max_reply, room)
+            )
+            runs = self._texts.of_ids(prompt, record.scope)
+            self.calls.append(Call(runs, unknown, session))
+            return
+        if logged.length and same_tokenizer:
+            reply = reply[: logged.length]
+        runs = self._texts.of_ids(np.concatenate([prompt, reply[:room]]), record.scope)
+        asked, (*start, end) = texts.split(runs, len(prompt))
+        self.calls.append(Call(asked, end, session, tuple(start)))
+
+    def _room_for_reply(self, prompt_length: int) -> int:
+        most = self._options.max_model_len or 1 << 60
+        if prompt_length >= most:
+            self._ledger.remark(f"Prompts of {most:,} tokens or more, left out")
+        return max(most - prompt_length, 0)
+
+    def check(self, requests: int) -> None:
+        """Stop if what is left would say little about the trace."""
+        path, refused = self._ledger.path, sum(map(len, self._refusals.values()))
+        if 2 * refused > requests:
+            line, reason = max(self._refusals.values(), key=len)[0]
+            raise BadInput(
+                f"{path}:{line}",
+                f"with these flags vLLM refuses {refused:,} of {requests:,} requests, "
+                f"as it does this one: {reason}",
+            )
+        if not self.calls:
+            most = f"the model's {self._options.max_model_len:,} tokens"
+            problem = (
+                f"every prompt is longer than {most}: raise --max-model-len after --"
+            )
+            raise BadInput(path, problem)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._miscounted:
+            line, ours, theirs = self._miscounted[0]
+            notes.append(
+                "Prompts whose length is not what the log's `usage` says: "
+                f"{len(self._miscounted):,}. That of line {line} has {ours:,} tokens, "
+                f"not {theirs:,}. The server had another model or other flags, or the "
+                "log lacks part of the request, so the hits may be wrong."
+            )
+        for refusals in self._refusals.values():
+            line, reason = refusals[0]
+            notes.append(
+                f"Requests that vLLM refuses, left out: {len(refusals):,}. "
+                f"Line {line}: {reason[:200]}"
+            )
+        return notes
+
+
+def _is_not_all(ids: list[int], reply: Reply, same_tokenizer: bool) -> bool:
+    """Whether the log's count shows that the model wrote other tokens than these."""
+    if reply.length and same_tokenizer:
+        return abs(reply.length - len(ids)) > _SLACK
+    # A reply much longer than its text began with reasoning that the log hides.
+    return (reply.length or 0) > 2 * len(ids) + 16
