@@ -15,6 +15,27 @@ def mooncake(module: str) -> Any:
     return vllm(f"{name}.{module}")
 
 
+def transfer_config(
+    connector: type, connector_settings: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Return KVTransferConfig's fields for these arguments of Simulator."""
+    return {
+        "kv_connector": connector.__name__,
+        "kv_connector_module_path": connector.__module__,
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": connector_settings or {},
+    }
+
+
+def multi(*children: dict[str, Any]) -> dict[str, Any]:
+    """Return Simulator's arguments for MultiConnector, from those for each child."""
+    configs = [transfer_config(**child) for child in children]
+    return {
+        "connector": vllm(f"{_PACKAGE}.multi_connector").MultiConnector,
+        "connector_settings": {"connectors": configs},
+    }
+
+
 def cpu_offload(
     num_chunks: int | None = None, blocks_per_chunk: int = 1, **settings: Any
 ) -> dict[str, Any]:
@@ -44,7 +65,7 @@ def _offloads(scheduler: Any) -> bool:
     return isinstance(scheduler.connector, module.OffloadingConnector)
 
 
-def _offload_report(
+def offload_report(
     scheduler: Any, loads: dict[int, Any], stores: dict[int, Any]
 ) -> Any:
     """Return what the workers say when these jobs of OffloadingConnector are done."""

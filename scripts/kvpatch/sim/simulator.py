@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from kvpatch.sim.capabilities import as_built, cache_utils, traits, vllm
 from kvpatch.sim.config import make_config
-from kvpatch.sim.connectors import _offload_report, _offloads
+from kvpatch.sim.connectors import _offloads, offload_report, transfer_config
 from kvpatch.sim.layers import groups_of
 from kvpatch.sim.layout import Layout
 from kvpatch.sim.startup import Plan, make_scheduler, plan_pool
@@ -71,7 +71,7 @@ class NullWorker:
         loads, stores, self._stores = jobs.load_jobs, self._stores, jobs.store_jobs
         self.blocks_loaded += sum(len(j.dst_spec.block_ids) for j in loads.values())
         self.blocks_stored += sum(len(j.src_spec.block_ids) for j in stores.values())
-        return _offload_report(self._scheduler, loads, stores)
+        return offload_report(self._scheduler, loads, stores)
 
     def execute(self, output: Any) -> Any:
         drafts, sampled = output.scheduled_spec_decode_tokens, {}
@@ -125,6 +125,7 @@ class Simulator:
     connector, of which only the scheduler's side is made. `groups`, which vLLM's
     planner made under the VllmConfig `base`, replace those of the layout.
     `scheduler_cls` is `--scheduler-cls`: a class, or its qualified name.
+    `load_failure_policy` is `kv_load_failure_policy`.
     """
 
     def __init__(
@@ -137,6 +138,7 @@ class Simulator:
         groups: Sequence[Any] | None = None,
         base: Any = None,
         scheduler_cls: type | str | None = None,
+        load_failure_policy: str = "fail",
     ) -> None:
         # Beside a connector, a release that still has the drop falls back to it.
         layout = replace(layout, eagle_drop=layout.eagle_drop or bool(connector))
@@ -150,10 +152,8 @@ class Simulator:
             config.cache_config.prefix_cache_retention_interval = None
         if connector:
             config.kv_transfer_config = vllm("config").KVTransferConfig(
-                kv_connector=connector.__name__,
-                kv_connector_module_path=connector.__module__,
-                kv_role="kv_both",
-                kv_connector_extra_config=connector_settings or {},
+                **transfer_config(connector, connector_settings),
+                kv_load_failure_policy=load_failure_policy,
             )
         plan = self._plan(groups or groups_of(layout))
         self.cache = plan.cache

@@ -4,6 +4,7 @@ The exit status is 1 if any failed.
 """
 
 import argparse
+import contextlib
 import logging
 import sys
 from collections import defaultdict
@@ -26,7 +27,7 @@ def main():
     from rig import environment
 
     environment.activate(args.tree.resolve())
-    logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
+    logging.disable(logging.ERROR)  # vLLM reports each load that fails.
     import outcomes
     from families import family_of, random_scenario
 
@@ -35,28 +36,32 @@ def main():
         family_of(seeds[0]), family_of(seeds[-1])
     except ValueError as error:
         parser.error(str(error))
-    scenarios = [random_scenario(seed) for seed in seeds]
-    ours = [outcomes.run(scenario) for scenario in scenarios]
-    faults = [dict(outcome.faults) for outcome in ours]
-    if args.stock:
-        with outcomes.process_on(args.stock.resolve()) as stock:
-            for i, theirs in enumerate(stock.map(outcomes.run, scenarios)):
-                faults[i] |= outcomes.beside_stock(scenarios[i], ours[i], theirs)
+    failed, num_failed, num_loads = defaultdict(list), 0, 0
+    with contextlib.ExitStack() as stack:
+        if args.stock:
+            stock = stack.enter_context(outcomes.process_on(args.stock.resolve()))
+        for seed in seeds:
+            scenario = random_scenario(seed)
+            ours = outcomes.run(scenario)
+            faults = dict(ours.faults)
+            if args.stock:
+                theirs = stock.submit(outcomes.run, scenario).result()
+                faults |= outcomes.beside_stock(scenario, ours, theirs)
+            num_failed += bool(faults)
+            num_loads += ours.num_loads
+            for kind, message in faults.items():
+                failed[kind].append(seed)
+                if args.verbose or args.count == 1:
+                    print(f"seed {seed}: {kind}: {message}", flush=True)
 
-    failed = defaultdict(list)
-    for seed, found in zip(seeds, faults, strict=True):
-        for kind, message in found.items():
-            failed[kind].append(seed)
-            if args.verbose or args.count == 1:
-                print(f"seed {seed}: {kind}: {message}")
     for kind, found in sorted(failed.items()):
         print(f"{kind}: {len(found)}:", *found)
-    if loads := sum(outcome.num_loads for outcome in ours):
-        print(f"{loads} loads came from the CPU tier")
-    print(f"{sum(map(bool, faults))} of {args.count} scenarios failed")
+    if num_loads:
+        print(f"{num_loads} loads came from the CPU tier")
+    print(f"{num_failed} of {args.count} scenarios failed")
     if args.count == 1:
-        print(scenarios[0], flush=True)
-        outcomes.play(outcomes.engine_for(scenarios[0]), scenarios[0])
+        print(scenario, flush=True)
+        outcomes.play(outcomes.engine_for(scenario), scenario)
     return bool(failed)
 
 

@@ -1,11 +1,8 @@
 """Runs a scenario, here or on stock, and says what is wrong with the outcome."""
 
-import contextlib
 import functools
-import logging
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+import traceback
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from unittest import mock
@@ -14,6 +11,7 @@ from shadow_checks import FalseCommonPrefix, FalseEvent, Leak, OverShare
 from shadow_offload import MAX_DELAY
 from shadow_worker import WrongKV
 
+from kvpatch.side import Side
 from kvpatch.sim import Stalled
 from rig import environment
 
@@ -79,7 +77,10 @@ def run(scenario):
         try:
             function(*arguments)
         except Exception as error:
-            faults.setdefault(FAULTS.get(type(error), "crash"), repr(error)[:200])
+            kind, message = FAULTS.get(type(error), "crash"), repr(error)[:200]
+            if kind == "crash":
+                message += f" in {traceback.extract_tb(error.__traceback__)[-1].name}"
+            faults.setdefault(kind, message)
 
     engine.verify = note_fault
     note_fault(play, engine, scenario)
@@ -135,12 +136,9 @@ def with_layout(scenario, **settings):
     return replace(scenario, layout=replace(scenario.layout, **settings))
 
 
-@contextlib.contextmanager
 def process_on(tree):
     """An executor whose one process imports vLLM from `tree`."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as executor:
-        with mock.patch.dict(os.environ, environment.for_child(tree)):
-            executor.submit(logging.disable, logging.WARNING)
-            executor.submit(environment.activate, tree)
-        yield executor
+    with mock.patch.dict(os.environ, environment.for_child(tree)):
+        side = Side()
+    side.submit(environment.activate, tree)
+    return side

@@ -1,6 +1,7 @@
 """KV connectors for the shadow worker, backed by a store that has everything."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from shadow_worker import NoTransfers, Sequence
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -41,6 +42,9 @@ class Loads(KVConnectorMetadata):
 
 class OffloadConnector(KVConnectorBase_V1, SupportsHMA):
     """Loads the pages past the local hit, by position, as offloading does."""
+
+    stores_by_position = False
+    """It stores nothing."""
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -108,6 +112,13 @@ class PrefillConnector(OffloadConnector):
         return block.block_hash is None
 
 
+def lost(load):
+    """What a failed load leaves unwritten. Only a lone group can name its blocks."""
+    if len(load.tables) > 1:
+        return load.targets
+    return load.targets[len(load.targets) // 2 :]
+
+
 class StoreTransfers(NoTransfers):
     """The worker's side of both. An asynchronous load takes `delay` more steps."""
 
@@ -118,7 +129,7 @@ class StoreTransfers(NoTransfers):
     def start(self, output):
         for load in output.kv_connector_metadata.loads:
             if load.is_async:
-                self.erase(load)
+                self.erase(load, load.targets)
                 self.loads.append(load)
             else:
                 self.fill(load)
@@ -130,14 +141,20 @@ class StoreTransfers(NoTransfers):
         for load in self.loads:
             load.delay -= 1
         for load in due:
-            (self.erase if load.fails else self.fill)(load)
+            self.fill(load)
+            if load.fails:
+                self.erase(load, lost(load))
         done = {load.name for load in due}
-        if failed := {load.name for load in due if load.fails}:
-            return KVConnectorOutput(finished_recving=done, failed_recving=failed)
-        return KVConnectorOutput(finished_recving=done) if done else None
+        report = KVConnectorOutput(finished_recving=done)
+        for load in filter(attrgetter("fails"), due):
+            if len(load.tables) == 1:
+                report.invalid_block_ids |= {load.tables[0][c] for _, c in lost(load)}
+            else:
+                report.failed_recving.add(load.name)
+        return report if done else None
 
-    def erase(self, load):
-        for index, column in load.targets:
+    def erase(self, load, targets):
+        for index, column in targets:
             self.worker.pages.pop(load.tables[index][column], None)
 
     def fill(self, load):
@@ -145,7 +162,7 @@ class StoreTransfers(NoTransfers):
         seq = Sequence(load.name, load.tables, load.end)
         seq.describe(load.request, layout)
         seq.extend(load.tokens)
-        self.erase(load)
+        self.erase(load, load.targets)
         for index, column in load.targets:
             span = layout.span(layout.groups[index])
             if layout.groups[index].kind != "mamba":
