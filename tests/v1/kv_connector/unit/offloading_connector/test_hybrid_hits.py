@@ -245,6 +245,13 @@ def test_hit_lands_on_the_unit(seed: int):
     assert engine.serve([*range(length), *[0] * rng.randint(1, 80)]) == hit
 
 
+def test_no_tail_is_stored_where_only_preemption_stores():
+    layers = [layer("full", 16), layer("swa", 4, 9)]
+    engine = Engine(layers, prefix_match_unit=2, store_trigger="on_preemption")
+    engine.serve(range(43))
+    assert not engine.stored
+
+
 def test_partial_tail_needs_its_whole_window():
     """Blocks 6 and 7 serve a hit of 32, and blocks 8 to 10 one of 42."""
     engine = Engine([layer("full", 16), layer("swa", 4, 9)], prefix_match_unit=2)
