@@ -3,6 +3,8 @@
 from kvpatch.command import Commands
 from kvpatch.maintainer import commands
 
+_FOR_PROBES = "an interpreter with vLLM's dependencies, for the probes"
+
 
 def declare(parser: Commands) -> None:
     command = parser.add(
@@ -67,8 +69,14 @@ def declare(parser: Commands) -> None:
         type=str.lower,
         help="the checksum of its sdist (default: the package index's)",
     )
-    command.add_argument(
-        "--python",
-        metavar="EXE",
-        help="an interpreter with vLLM's dependencies, for the probes",
+    command.python(_FOR_PROBES)
+
+    command = parser.add(
+        "catalog",
+        commands.write_catalog,
+        "write docs/patches.md from the patches",
+        "Its table of the faults that stay on each release changes only with --probe.",
+        json=False,
     )
+    command.flag("--probe", "run `check` on every patched release, for a few minutes")
+    command.python(_FOR_PROBES)

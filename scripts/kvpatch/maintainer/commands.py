@@ -5,6 +5,8 @@ from argparse import Namespace
 from kvpatch.check.run import run_probes, select_probes
 from kvpatch.errors import Exit, note
 from kvpatch.fetch import sdist_path
+from kvpatch.files import replace_file
+from kvpatch.maintainer import catalog
 from kvpatch.maintainer.backport import Step, backport_patches, run_tests
 from kvpatch.maintainer.needless import Need, needs
 from kvpatch.maintainer.rebase import rebase_series, start_pin
@@ -30,6 +32,12 @@ def export(args: Namespace) -> Report:
         note(f"these differ from an export: run `kvpatch export --pin {pin.version}`")
     code = Exit.DIFFERS if changed and args.check else Exit.OK
     return Report([str(path) for path in changed], code=code)
+
+
+def write_catalog(args: Namespace) -> Report:
+    staying = catalog.probe_staying(args.python) if args.probe else None
+    replace_file(catalog.page_path(), catalog.page(staying).encode())
+    return Report([str(catalog.page_path())])
 
 
 def rebase(args: Namespace) -> Report:

@@ -25,7 +25,11 @@ _COMMANDS = ("scripts/bench", "scripts/demo", "scripts/test")
 
 
 def check_ours() -> Result:
+    from kvpatch.maintainer import catalog  # It needs more than a bare Python.
+
     result = Result()
+    is_current = catalog.page() == catalog.page_path().read_text()
+    result.check(is_current, "docs/patches.md is stale: run `kvpatch catalog`")
     commands = [command for command in _COMMANDS if (ROOT / command).exists()]
     for args in (
         ["ruff", "check", "--output-format=concise", ".", *commands],

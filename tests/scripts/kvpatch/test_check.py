@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from tiny_vllm import STOCK, install, lines, write
+from tiny_vllm import STOCK, install, write
 
 from kvpatch.check import commands
 from kvpatch.check.probes import PROBES
@@ -17,8 +17,6 @@ from kvpatch.check.probes.registry import (
 )
 from kvpatch.check.run import Finding, select_probes
 from kvpatch.errors import Exit
-from kvpatch.maintainer.releases import fits, render
-from kvpatch.pins import get_pin
 
 CONFIG = """
 import dataclasses
@@ -132,32 +130,6 @@ def test_only_the_expected_error_counts_as_the_fault():
     assert not crashed.seen[0]
     with pytest.raises(Inconclusive), crash(AssertionError, refusal=ValueError):
         require(False, "the premise fails")
-
-
-def test_the_release_tables(home):
-    moved = {"vllm/core.py": lines("a", a8=5), "docs/pool.md": "Rewritten.\n"}
-    write(home / "next", STOCK | moved)
-    cells = fits(get_pin(), home / "next")
-    assert cells == {
-        "fix-core": "checkout",
-        "fix-pool": "install",
-        "feature": "checkout",
-    }
-    probe = Probe("garbage", Kind.FAULT, "Reads junk.", ("fix-core",), None)
-    results = {
-        "0.8.0": Result.UNKNOWN,
-        "0.9.0": Result.PRESENT,
-        "1.0.0": Result.PRESENT,
-        "1.0.0 patched": Result.ABSENT,
-        "1.1.0": Result.ABSENT,
-    }
-    findings = {key: [Finding(probe, result, "")] for key, result in results.items()}
-    page = render(findings, {"1.0.0": {"1.1.0": cells}})
-    wrong_output, _, rest = page.partition("## Wrong output")[2].partition("##")
-    assert "`garbage`: Reads junk. | unknown | **stays** | cured | - |" in wrong_output
-    assert "| 1.0.0 | full | 3 | 1 | 0 |\n" in page
-    assert "| `fix-pool` | install |\n" in rest
-    assert "`fix-pool`: " in rest and "`fix-core`: " not in rest
 
 
 @pytest.mark.parametrize("version", ["1.0.0", "1.0.1.dev2"])

@@ -7,7 +7,10 @@ import sys
 import pytest
 from tiny_vllm import ROOT, commit, write
 
+from kvpatch.check.probes.registry import Kind, Probe, Result
+from kvpatch.check.run import Finding
 from kvpatch.errors import Exit
+from kvpatch.maintainer import catalog
 
 HEADER = "# SPDX-License-Identifier: Apache-2.0\n"
 ADDED = {"vllm/new.py": HEADER, "tests/v1/core/test_new.py": HEADER}
@@ -63,6 +66,26 @@ def test_a_module_of_somebody_s_own_is_never_deleted(kvpatch, project):
     write(project, {"tests/v1/test_mine.py": "mine = True\n"})
     kvpatch("export")
     assert "tests/v1/test_mine.py" in copies(project)
+
+
+def test_the_catalog_has_each_patch_and_keeps_what_was_probed(
+    kvpatch, home, patches, monkeypatch
+):
+    (home / "project/docs").mkdir()
+    path = patches / "fix-core.patch"
+    path.write_text(path.read_text().replace("Why.", "A | reads\njunk. The cause."))
+    probe = Probe("stall", Kind.FAULT, "It hangs.", (), None)
+    monkeypatch.setattr(catalog, "select_probes", lambda names: [probe])
+    found = [Finding(probe, Result.PRESENT, "")]
+    monkeypatch.setattr(catalog, "run_probes", lambda *args: found)
+    assert kvpatch("catalog", "--probe").code == kvpatch("catalog").code == Exit.OK
+    _, wrong, crashes, features, names, staying = (
+        catalog.page_path().read_text().split("\n## ")
+    )
+    assert "fix-core.patch) | A \\| reads junk. | Mend the core | 1.0.0 |" in wrong
+    assert "| 1.0.0; fixed upstream in 1.1.0 |" in crashes and "[feature]" in features
+    assert re.search(r"`old-both` \| Selects \[fix-pool.*\[feature", names)
+    assert "| `stall` | It hangs. | 1.0.0 |" in staying
 
 
 @pytest.mark.parametrize("how", ["wheel", "path file", "editable"])

@@ -8,14 +8,14 @@ import pytest
 
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Kind
-from kvpatch.check.verdict import cure_options
+from kvpatch.check.verdict import cure_options, severities_near, severity_of
 from kvpatch.contents import files_at
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
 from kvpatch.installer.sandbox import sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Tier, all_pins
-from kvpatch.series import UPSTREAM_STATUS, all_names, closure, read_series
+from kvpatch.series import UPSTREAM_STATUS, Severity, all_names, closure, read_series
 from kvpatch.stock import BRANCH, STOCK, stock_repo
 
 PINS = all_pins()
@@ -130,6 +130,13 @@ def test_every_patch_is_well_formed(pin):
 def test_every_probe_names_real_patches():
     names = all_names(patch for pin in PINS for patch in read_series(pin))
     assert {name for probe in PROBES for name in probe.patches} - names == set()
+
+
+@each_pin
+def test_a_probe_for_a_lost_hit_ranks_as_one(pin):
+    severities = severities_near(pin)
+    ranks = {severity_of(p, severities) for p in PROBES if p.name.endswith("lost-hit")}
+    assert ranks == {Severity.LOST_HITS}
 
 
 @each_pin
