@@ -21,12 +21,12 @@ _HEAD = """\
 # The patches
 
 Each release has its own series, written for that release's code. A name means the same
-purpose in all of them. A patch's message gives the symptom, the cause and the reason for the
-fix, and the patch carries its regression test. `kvpatch list --pin VERSION` shows what each
-requires.
+purpose in all of them. A patch's message gives the symptom, the cause and the reason
+for the fix, and the patch carries its regression test. `kvpatch list --pin VERSION`
+shows what each requires.
 
-Where a release is not listed, it either lacks the fault or
-[keeps it](#faults-that-stay). `kvpatch check` tells for any tree.
+A release that is not listed either lacks the fault or [keeps it](#faults-that-stay).
+`kvpatch check` tells for any tree, where the fault has a probe.
 
 `kvpatch catalog` writes this page: [edit the patches](maintaining.md), not the page.
 """

@@ -22,7 +22,6 @@ SUITES = {
 
 _UNIT = "tests/v1/kv_connector/unit"
 
-# docs/upstream-tests.md gives the same list with its reasons.
 LEFT_OUT = (
     # These start an engine on a published model's weights.
     "tests/v1/core/prefix_cache/test_hybrid_prefix_cache_hit_rate.py",

@@ -78,7 +78,7 @@ def test_a_fixes_only_release_says_so(kvpatch, older, site):
 
 def test_the_documented_git_am_applies_a_shared_series(older, home, fork):
     commit(fork, "Older", OLDER)
-    page = (ROOT / "docs/upstreaming.md").read_text().splitlines()
+    page = (ROOT / "docs/maintaining.md").read_text().splitlines()
     (command,) = [line for line in page if "$P/series" in line]
     script = f"P=../project/patches/v0.8.0; {command}"
     subprocess.run(["sh", "-c", script], cwd=fork, check=True)

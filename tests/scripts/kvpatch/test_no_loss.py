@@ -9,7 +9,6 @@ import pytest
 from tiny_vllm import (
     NAMES,
     PATCHED,
-    ROOT,
     STOCK,
     code,
     commit,
@@ -248,12 +247,3 @@ def test_the_advice_for_a_checkout_that_is_not_ready(kvpatch, fork, patches, obs
     kvpatch("apply", fork).refused(Exit.CONFLICT, words)
     subprocess.run(way_out, shell=True, cwd=fork, check=True)
     assert kvpatch("apply", fork).code == Exit.OK
-
-
-def test_the_upstreaming_recipe_makes_the_signer_the_author(kvpatch, fork):
-    page = (ROOT / "docs/upstreaming.md").read_text().splitlines()
-    amend = next(line for line in page if line.startswith("git commit --amend"))
-    kvpatch("apply", fork, "--only", "fix-core", "--signoff")
-    git(fork, *amend.partition("#")[0].split()[1:], "--no-edit")
-    author, *_, last = git(fork, "log", "-1", "--format=%an <%ae>%n%b").splitlines()
-    assert last == f"Signed-off-by: {author}"
