@@ -1,17 +1,34 @@
-"""Play the script, and decide: right, wrong or can't tell."""
+"""Play the script, and decide: right, wrong or can't tell.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+A warm reply beyond the limit is only a suspect. A fault follows from a request's
+lengths, and a rare rounding (as in the choice of an expert) from its tokens. So a
+suspect is replayed with other tokens, until Wald's sequential probability ratio test
+tells whether such requests are beyond the limit by CHANCE or at a FAULT's rate.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
-from statistics import median
+from itertools import islice
+from math import log
+from statistics import median, quantiles
 
+from kvpatch.verify.plan import Plan, Scene
 from kvpatch.verify.script import PASSAGE, Comparison, Script
 
-MARGIN = 3
-"""A warm reply is suspect at this many times the largest noise."""
+MARGIN = 1.5
+"""The limit is this many times the upper quartile of the noise."""
 FLOOR = 1e-3
-"""Nor is it suspect below this, however quiet the server."""
-REPLAYS = 3
+"""Nor is it below this, however quiet the server."""
+CHANCE = 0.25
+"""The share of replies beyond that quartile, if warm ones are as noisy as cold."""
+FAULT = 0.6
+FALSE_ALARM = 0.005
+"""The risk of "wrong" by chance, for all the suspects of a run together."""
+FALSE_PASS = 0.05
+"""The risk of clearing a suspect that recurs at a fault's rate."""
+REPLAYS = 20
+"""The most for one scene."""
 
 
 class Verdict(str, Enum):
@@ -21,56 +38,174 @@ class Verdict(str, Enum):
 
 
 @dataclass(frozen=True)
+class Coverage:
+    longest_prompt: int
+    """Of those known to have hit."""
+    longest_hit: int
+    engines: list[int]
+    """Those on which a request is known to have hit."""
+    resends: int
+    resends_hit: int
+
+    @classmethod
+    def of(cls, comparisons: Sequence[Comparison]) -> "Coverage":
+        hits = [c for c in comparisons if c.warm.hit]
+        return cls(
+            max((c.prompt_tokens for c in hits), default=0),
+            max((c.warm.hit or 0 for c in hits), default=0),
+            sorted({c.scene.engine for c in hits}),
+            sum(c.kind == "resend" for c in comparisons),
+            sum(c.kind == "resend" for c in hits),
+        )
+
+
+@dataclass
 class Judgement:
-    verdict: Verdict
-    reason: str
     noise: float
     limit: float
     signal: float
     comparisons: list[Comparison]
+    """With those of the replays."""
+    covered: Coverage
+    verdict: Verdict = field(init=False)
+    reason: str = field(init=False)
 
 
-def judge(script: Script, lengths: Sequence[int]) -> Judgement:
-    calibration = script.calibrate(lengths)
-    noise, signal = max(calibration.noise), median(calibration.signal)
+def judge(script: Script, tell: Callable[[str], None]) -> Judgement:
+    calibration = script.calibrate()
+    noise = quantiles(calibration.noise, n=4, method="inclusive")[-1]
     limit = max(MARGIN * noise, calibration.resolution, FLOOR)
-    seen = [comparison for length in lengths for comparison in script.scene(length)]
+    played = [list(script.play(scene)) for scene in script.plan.scenes]
+    seen = [comparison for its in played for comparison in its]
+    found = Judgement(noise, limit, median(calibration.signal), seen, Coverage.of(seen))
+    found.verdict, found.reason = _decide(script, found, played, tell)
+    return found
 
-    # A fault follows from the lengths, and a rare rounding (as in the choice of an
-    # expert) from the tokens. So a suspect must come back with other tokens.
-    worst = max(seen, key=lambda comparison: comparison.distance)
-    again = False
-    for _ in range(REPLAYS if worst.distance > limit else 0):
-        replay = list(script.scene(worst.length))
-        seen += replay
-        if again := any(c.kind == worst.kind and c.distance > limit for c in replay):
-            break
 
-    suspect = (
-        f"a warm {worst.kind} of a prompt of {worst.length:,} tokens is "
-        f"{worst.distance:.2g} from cold, where the limit is {limit:.2g}"
+def _decide(
+    script: Script,
+    found: Judgement,
+    played: Sequence[Sequence[Comparison]],
+    tell: Callable[[str], None],
+) -> tuple[Verdict, str]:
+    if any(comparison.cold.hit for comparison in found.comparisons):
+        return Verdict.CANT_TELL, (
+            "cold requests hit the cache, so a gateway drops `cache_salt` or a KV "
+            "connector ignores it: try without that"
+        )
+    count = len(found.comparisons)
+    suspects = sum(c.distance > found.limit for c in found.comparisons)
+    doubts = []
+    for comparisons in played:  # The cheapest come first.
+        verdict, reason = _retry(script, found, comparisons, suspects, tell)
+        if verdict is Verdict.WRONG:
+            return verdict, reason
+        if verdict is Verdict.CANT_TELL:
+            doubts.append(reason)
+    if doubt := next(iter(doubts), None) or _gap(script.plan, found):
+        return Verdict.CANT_TELL, doubt
+    agreed = f"all {count} warm replies agree with cold ones"
+    if suspects:
+        agreed += f", but for {suspects} that replays show to be chance"
+    return Verdict.RIGHT, f"{agreed}. {_coverage(script.plan, found.covered)}"
+
+
+def _retry(
+    script: Script,
+    found: Judgement,
+    comparisons: Sequence[Comparison],
+    all_suspects: int,
+    tell: Callable[[str], None],
+) -> tuple[Verdict, str]:
+    """Replay a scene until each of its suspects is cleared, or one is convicted."""
+    # A suspect's place in the scene -> whether each replay was beyond the limit.
+    recurred: dict[int, list[bool]] = {
+        place: [] for place, c in enumerate(comparisons) if c.distance > found.limit
+    }
+    scene = comparisons[0].scene
+    limits: list[float] = []
+    while recurred and len(limits) < REPLAYS:
+        tell(f"replay {len(limits) + 1} of {_named(comparisons[min(recurred)])}")
+        replay = islice(script.play(scene), max(recurred) + 1)
+        for place, again in enumerate(replay):
+            found.comparisons.append(again)
+            # This length or engine may be noisier than those of the calibration.
+            limit = max(found.limit, MARGIN * again.noise)
+            if (outcomes := recurred.get(place)) is None:
+                continue
+            outcomes.append(again.distance > limit)
+            if _evidence(outcomes) >= log(all_suspects / FALSE_ALARM):
+                return Verdict.WRONG, _charge(comparisons[place], found, outcomes)
+            if _evidence(outcomes) <= log(FALSE_PASS):
+                del recurred[place]
+            if outcomes[-1]:  # One conviction is enough, so spare the later requests.
+                break
+        limits.append(limit)
+    for place, outcomes in recurred.items():
+        charge = _charge(comparisons[place], found, outcomes)
+        return Verdict.CANT_TELL, f"{charge}: run again with a new --seed"
+    if limits and median(limits) >= found.signal:
+        return Verdict.CANT_TELL, _too_noisy(scene)
+    return Verdict.RIGHT, ""
+
+
+def _evidence(outcomes: Sequence[bool]) -> float:
+    """Return the logarithm of how much likelier a fault makes them than chance."""
+    beyond, within = log(FAULT / CHANCE), log((1 - FAULT) / (1 - CHANCE))
+    return sum(beyond if outcome else within for outcome in outcomes)
+
+
+def _named(suspect: Comparison) -> str:
+    scene = suspect.scene
+    engine = f" on engine {scene.engine}" if scene.engine else ""
+    return f"a warm {suspect.kind} of a prompt of {scene.length:,} tokens{engine}"
+
+
+def _charge(suspect: Comparison, found: Judgement, outcomes: Sequence[bool]) -> str:
+    return (
+        f"{_named(suspect)} is {suspect.distance:.2g} from cold, where the limit is "
+        f"{found.limit:.2g}, and beyond it in {sum(outcomes)} of {len(outcomes)} "
+        "replays with other tokens"
     )
-    hits = [c.warm.hit for c in seen if c.warm.hit is not None]
-    verdict = Verdict.CANT_TELL
-    if any(comparison.cold.hit for comparison in seen):
-        reason = "cold requests hit the cache: let `cache_salt` reach vLLM"
-    elif again:
-        verdict, reason = Verdict.WRONG, f"{suspect}, and so again with other tokens"
-    elif worst.distance > limit:
-        reason = f"{suspect}, but not in {REPLAYS} replays: run again with a new --seed"
-    elif signal <= limit:
-        reason = (
-            f"the noise between cold runs would hide {PASSAGE} wrong tokens: "
-            "try with less load"
+
+
+def _too_noisy(scene: Scene) -> str:
+    return (
+        f"at {scene.length:,} tokens, the noise between cold runs would hide "
+        f"{PASSAGE} wrong ones: try with less load"
+    )
+
+
+def _gap(plan: Plan, found: Judgement) -> str | None:
+    """Return why replies that all agree are still no pass."""
+    covered = found.covered
+    most_resends_hit = 2 * covered.resends_hit > covered.resends
+    resends = [c for c in found.comparisons if c.kind == "resend"]
+    longest = max(scene.length for scene in plan.scenes)
+    missed = sorted(set(range(plan.engines or 1)) - set(covered.engines))
+    if found.signal <= found.limit:
+        return _too_noisy(plan.scenes[0])
+    if not most_resends_hit and any(c.warm.hit is None for c in resends):
+        return "too few hits were reported: serve with --enable-prompt-tokens-details"
+    if not most_resends_hit:
+        return (
+            f"only {covered.resends_hit} of {covered.resends} resends hit the cache: "
+            "try one replica, with prefix caching on and no gateway"
         )
-    elif not any(hits) and any(c.warm.hit is None for c in seen if c.kind != "burst"):
-        reason = "no hit was reported: serve with --enable-prompt-tokens-details"
-    elif not any(hits):
-        reason = "no request hit the cache: try one replica, with prefix caching on"
-    else:
-        verdict = Verdict.RIGHT
-        reason = (
-            f"all {len(seen)} warm replies agree with cold ones, "
-            f"and {sum(map(bool, hits))} are known to have hit"
-        )
-    return Judgement(verdict, reason, noise, limit, signal, seen)
+    if missed:
+        return f"no request is known to have hit on engine {missed[0]}: run again"
+    if covered.longest_prompt < longest:
+        return f"no prompt of {longest:,} tokens hit: try a smaller --length"
+    if plan.window and covered.longest_hit < plan.window:
+        return f"no hit passed the sliding window: give --length {plan.window}"
+    return None
+
+
+def _coverage(plan: Plan, covered: Coverage) -> str:
+    engines = {None: "the first engine, of an unknown number", 1: "the one engine"}
+    return (
+        f"That covers prompts of up to {covered.longest_prompt:,} tokens (so no "
+        f"window longer than {covered.longest_hit:,}) and "
+        f"{engines.get(plan.engines, f'all {plan.engines} engines')}; "
+        f"{covered.resends_hit} of {covered.resends} resends hit"
+    )

@@ -1,58 +1,39 @@
-"""The requests that `verify` sends, and how far apart their replies are."""
+"""The requests that `verify` sends."""
 
 import random
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean
+from typing import Protocol
 
-STEPS = 4
-"""The tokens compared. The later ones read what the first wrote after the hit."""
-REPLY = 24
-TAIL = 40
+from kvpatch.verify.plan import REPLY, STEPS, TAIL, Plan, Scene
+from kvpatch.verify.replies import Reply, Tokens, distance
+
 PASSAGE = 16
-CUE = 6
-
-Tokens = list[int]
-
-
-@dataclass
-class Reply:
-    tokens: Tokens = field(default_factory=list)
-    logprobs: list[dict[str, float]] = field(default_factory=list)
-    """At each step, those of the likeliest tokens."""
-    seconds: float = 0.0
-    """Until the first token."""
-    hit: int | None = None
-    """The cached tokens, if the server says. Of a batch, it says only the first."""
+_CUE = 6
+_CALIBRATION_ROUNDS = 4
 
 
-Complete = Callable[[Sequence[Tokens], int, str], list[Reply]]
+class Server(Protocol):
+    def complete(
+        self, prompts: Sequence[Tokens], count: int, salt: str, engine: int = 0
+    ) -> list[Reply]: ...
 
-
-def distance(one: Reply, other: Reply) -> float:
-    """Return the mean gap in logprob, over the steps that have the same history."""
-    gaps = []
-    for step, (a, b) in enumerate(zip(one.logprobs, other.logprobs, strict=False)):
-        # A token that one side doesn't list is at most as likely as its last.
-        last_a, last_b = min(a.values()), min(b.values())
-        gaps += [abs(a[token] - b[token]) for token in a if token in b]
-        gaps += [max(0, a[token] - last_b) for token in a if token not in b]
-        gaps += [max(0, b[token] - last_a) for token in b if token not in a]
-        if one.tokens[step] != other.tokens[step]:
-            break
-    return fmean(gaps)
+    def cold(
+        self, prompts: Sequence[Tokens], count: int, engine: int = 0
+    ) -> list[Reply]: ...
 
 
 @dataclass(frozen=True)
 class Comparison:
     kind: str
-    length: int
-    """That of the prompt that was cached first."""
+    scene: Scene
     prompt_tokens: int
     warm: Reply
     cold: Reply
+    noise: float
+    """The distance between two cold runs of the scene's own prompt."""
 
     @property
     def distance(self) -> float:
@@ -69,95 +50,98 @@ class Calibration:
     """The least gap between two logprobs. In bf16 that is one rounding of a logit."""
 
 
-def lengths_for(block: int, unit: int, at_least: int) -> list[int]:
-    """Return lengths around a block's end, and around a unit's end inside a block."""
-    end = -(-max(at_least, 4 * TAIL) // block) * block
-    inside = end + (block // 2 // unit * unit or block // 2)
-    return sorted({end - 1, end, end + 1, inside, inside + min(unit, block // 2) // 2})
-
-
-def room_needed(block: int, length: int) -> int:
-    """Return a bound on any request's tokens in the scene of that length."""
-    return length + 2 * block + REPLY + TAIL + 2 * STEPS
+def new_salt() -> str:
+    """Not seeded: a second run must not hit what the first one cached."""
+    return f"kvpatch-verify-{secrets.token_hex(16)}"
 
 
 class Script:
-    def __init__(
-        self, complete: Complete, words: Tokens, block: int, unit: int, seed: int
-    ) -> None:
-        self.complete = complete
-        self.words = words
-        self.block = block
-        self.unit = unit
-        self.random = random.Random(seed)
+    def __init__(self, server: Server, plan: Plan, words: Tokens, seed: int) -> None:
+        self.plan = plan
+        self._server = server
+        self._words = words
+        self._random = random.Random(seed)
 
-    def calibrate(self, lengths: Sequence[int]) -> Calibration:
-        """Run prompts cold: alone, in a batch, and with decoded tokens prefilled.
+    def calibrate(self) -> Calibration:
+        """Decode prompts in batches, then prefill each alone with its reply.
 
         A server may repeat itself to the last bit and still round otherwise after a
-        hit, which moves the end of a forward pass. So does the third way.
+        hit, which moves the end of a forward pass. So does decoding.
         """
-        lengths = [*lengths, *lengths]
-        prompts = [self._continued(self._text(length), TAIL) for length in lengths]
-        batch = self.complete(prompts, REPLY + STEPS, _salt())
+        prompts, answers = [], []
+        for _ in range(_CALIBRATION_ROUNDS):
+            batch = [self._prompt(length) for length in self.plan.short_lengths]
+            prompts += batch
+            answers += self._server.complete(batch, REPLY + STEPS, new_salt())
         noise, signal = [], []
-        for length, prompt, batched in zip(lengths, prompts, batch, strict=True):
-            alone = self._cold(prompt)
-            decoded = Reply(batched.tokens[REPLY:], batched.logprobs[REPLY:])
-            prefilled = self._cold(prompt + batched.tokens[:REPLY])
-            noise += [distance(alone, batched), distance(decoded, prefilled)]
-            changed = list(prompt)
-            changed[self._passage(length)] = self._text(PASSAGE)
-            signal.append(distance(alone, self._cold(changed)))
-        steps = (sorted({*step.values()}) for cold in batch for step in cold.logprobs)
+        for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+            (prefilled,) = self._server.cold([prompt + answer.tokens[:REPLY]], STEPS)
+            noise.append(distance(answer.after(REPLY), prefilled))
+            if index % 2:
+                (changed,) = self._server.cold([self._changed(prompt)], STEPS)
+                signal.append(distance(answer, changed))
+        steps = (sorted({*step.values()}) for a in answers for step in a.logprobs)
         gaps = (high - low for step in steps for low, high in pairwise(step))
         return Calibration(noise, signal, min(gaps, default=0))
 
-    def scene(self, length: int) -> Iterator[Comparison]:
-        """Cache a new prompt of this length, and reuse it in every way."""
-        salt, first = _salt(), self._text(length)
-        first[-CUE:] = first[self._passage(length)][:CUE]
-        (answer,) = self.complete([first], REPLY, salt)
-        colds = {tuple(first): answer}
-        for kind, prompts in self._reuses(first, answer.tokens):
-            warms = self.complete(prompts, STEPS, salt)
-            for prompt, warm in zip(prompts, warms, strict=True):
-                if tuple(prompt) not in colds:
-                    colds[tuple(prompt)] = self._cold(prompt)
-                yield Comparison(kind, length, len(prompt), warm, colds[tuple(prompt)])
+    def play(self, scene: Scene) -> Iterator[Comparison]:
+        """Cache a new prompt and reuse it in every way, as far as the caller reads."""
+        server, engine = self._server, scene.engine
+        salt, first = new_salt(), self._prompt(scene.length)
+        (answer,) = server.complete([first], REPLY + STEPS, salt, engine)
+        # At once, so that it misses if a balancer lets the engines take turns.
+        (resent,) = server.complete([first], STEPS, salt, engine)
+        turn = first + answer.tokens[:REPLY]
+        (prefilled,) = server.cold([turn], STEPS, engine)
+        noise = distance(answer.after(REPLY), prefilled)
 
-    def _reuses(self, first: Tokens, reply: Tokens) -> list[tuple[str, list[Tokens]]]:
-        # Twins that fill the block in which their hit ends. An idle engine starts on
-        # the first prompt alone, and the rest arrive during that step.
-        beyond = -len(first) % self.block + self.block + TAIL
-        lead, a, b = (self._continued(first, beyond) for _ in range(3))
-        trunk = first[: -min(self.block // 3 + CUE, len(first) // 2)]
-        return [
-            ("burst", [lead, a, a, b, b]),
-            ("resend", [first]),
-            ("extension", [self._continued(first, TAIL)]),
-            ("next turn", [self._continued(first + reply, TAIL)]),
-            # Sparse retention keeps a junction only once a request has left there.
-            *(("branch", [self._continued(trunk, TAIL)]) for _ in range(2)),
-        ]
+        yield Comparison("resend", scene, len(first), resent, answer, noise)
+        (warm,) = server.complete([turn], STEPS, salt, engine)
+        yield Comparison("next turn", scene, len(turn), warm, prefilled, noise)
+        for kind, prompts in self._reuses(scene, first):
+            warms = server.complete(prompts, STEPS, salt, engine)
+            colds = server.cold(prompts, STEPS, engine)
+            for prompt, warm, cold in zip(prompts, warms, colds, strict=True):
+                yield Comparison(kind, scene, len(prompt), warm, cold, noise)
+
+    def _reuses(
+        self, scene: Scene, first: Tokens
+    ) -> Iterator[tuple[str, list[Tokens]]]:
+        block = self.plan.block
+        if scene.has_burst:
+            # Twins that fill the block in which their hit ends. An idle engine starts
+            # on the first prompt alone, and the rest arrive during that step.
+            beyond = -len(first) % block + block + TAIL
+            lead, a, b = (self._continued(first, beyond) for _ in range(3))
+            yield "burst", [lead, a, a, b, b]
+        yield "extension", [self._continued(first, TAIL)]
+        trunk = first[: -min(block // 3 + _CUE, len(first) // 2)]
+        # Sparse retention keeps a junction only once a request has left there.
+        for _ in range(2):
+            yield "branch", [self._continued(trunk, TAIL)]
 
     def _text(self, length: int) -> Tokens:
-        return self.random.choices(self.words, k=length)
+        return self._random.choices(self._words, k=length)
 
     def _passage(self, shared: int) -> slice:
         """The last tokens that a hit on a shared prefix of this length would cover."""
-        end = max((shared - 1) // self.unit * self.unit, PASSAGE)
+        unit = self.plan.unit
+        end = max((shared - 1) // unit * unit, PASSAGE)
         return slice(end - PASSAGE, end)
 
-    def _continued(self, prefix: Tokens, length: int) -> Tokens:
+    def _prompt(self, length: int) -> Tokens:
         """End by quoting the passage's start: a trained model then reads the rest."""
-        cue = prefix[self._passage(len(prefix))][:CUE]
-        return prefix + self._text(length - CUE) + cue
+        prompt = self._text(length)
+        prompt[-_CUE:] = prompt[self._passage(length)][:_CUE]
+        return prompt
 
-    def _cold(self, prompt: Tokens) -> Reply:
-        return self.complete([prompt], STEPS, _salt())[0]
+    def _continued(self, prefix: Tokens, length: int) -> Tokens:
+        cue = prefix[self._passage(len(prefix))][:_CUE]
+        return prefix + self._text(length - _CUE) + cue
 
-
-def _salt() -> str:
-    """Not seeded: a second run must not hit what the first one cached."""
-    return f"kvpatch-verify-{secrets.token_hex(16)}"
+    def _changed(self, prompt: Tokens) -> Tokens:
+        """Replace the passage, but not the end that quotes it."""
+        changed = list(prompt)
+        changed[self._passage(len(prompt))] = self._text(PASSAGE)
+        changed[-_CUE:] = prompt[-_CUE:]
+        return changed

@@ -1,7 +1,9 @@
-"""`kvpatch verify` against `vllm serve`: right ones, and two that read wrong KV."""
+"""`kvpatch verify` against `vllm serve`: right ones, and ones that read wrong KV."""
 
 import os
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,17 +30,61 @@ SMALL_HYBRID = {
 SLOW = pytest.mark.slow
 IS_MAIN_PIN = trees.pin_of(Path(os.environ[overlay.TREE_VARIABLE])) == get_pin()
 ONCE = pytest.mark.skipif(not IS_MAIN_PIN, reason="proves the client, on the main pin")
+FAULTY = "faulty_scheduler.Faulty"
+SHORT = "--length=1"
+DOWNLOAD = """
+from huggingface_hub import snapshot_download
+files = ["*.json", "model.safetensors"]
+print(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+"""
 
 
 @pytest.fixture(autouse=True)
-def direct(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
+def no_key(monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 
-def verify(server, seed=0):
+@pytest.fixture
+def fault(monkeypatch, tmp_path):
+    """The file that names the fault of a server with the scheduler `FAULTY`."""
+    path, for_child = tmp_path / "fault", environment.for_child
+    path.touch()
+
+    def with_scheduler(*args):
+        env = for_child(*args) | {"FAULT_FILE": str(path)}
+        env["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).parent}"
+        return env
+
+    monkeypatch.setattr(environment, "for_child", with_scheduler)
+    return path
+
+
+@pytest.fixture
+def trained(start, fault, users_environment):
+    """Return a function that serves published weights as a window model."""
+    command = [sys.executable, "-c", DOWNLOAD]
+    folder = subprocess.check_output(command, env=users_environment, text=True)
+
+    def serve(window, block):
+        layers = ["sliding_attention", "full_attention"] * 15
+        return start(
+            Path(folder.strip()),
+            kind=Server,
+            dtype="bfloat16",
+            hf_overrides={"layer_types": layers, "sliding_window": window},
+            skip_tokenizer_init=False,
+            block_size=block,
+            prefix_match_unit=UNIT,
+            kv_cache_memory_bytes=1 << 30,
+            scheduler_cls=FAULTY,
+        )
+
+    return serve
+
+
+def verify(server, *options):
     """Not through `main`, which only the main thread may call."""
-    args = cli.parse(["verify", server.url, "--length=160", f"--seed={seed}"])
+    args = cli.parse(["verify", server.url, *options])
     report = args.run(args)
     print(*report.lines, sep="\n")
     return report
@@ -61,38 +107,60 @@ def hybrid(start, dtype, **options):
         pytest.param("bfloat16", marks=[SLOW, ONCE]),
     ],
 )
-def test_right_until_the_copies_are_dropped(start, monkeypatch, tmp_path, dtype):
+def test_right_until_the_copies_are_dropped(start, fault, dtype):
     """As most servers do, this one has a tokenizer and doesn't state its hits."""
-    for_child = environment.for_child
-
-    def with_scheduler(*args):
-        env = for_child(*args) | {"DROP_COPIES_WHILE": str(tmp_path / "drop")}
-        env["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).parent}"
-        return env
-
-    monkeypatch.setattr(environment, "for_child", with_scheduler)
     options = {"skip_tokenizer_init": False, "enable_prompt_tokens_details": False}
-    options["scheduler_cls"] = "copyless_scheduler.Copyless"
-    with hybrid(start, dtype, **options) as server:
-        report = verify(server)
+    with hybrid(start, dtype, scheduler_cls=FAULTY, **options) as server:
+        report = verify(server, SHORT)
         assert report.code == Exit.OK
         assert (report.fields["block_size"], report.fields["unit"]) == (128, UNIT)
         resends = [r for r in report.fields["requests"] if r["kind"] == "resend"]
-        assert [r["cached_tokens"] for r in resends if r["prompt_tokens"] == 328] == [
+        assert {r["cached_tokens"] for r in resends if r["prompt_tokens"] == 328} == {
             320
-        ]
-        (tmp_path / "drop").touch()
+        }
+        fault.write_text("no copies")
+        assert verify(server, SHORT).code == Exit.DIFFERS
+
+
+@SLOW
+@ONCE
+def test_trained_weights_are_right_until_a_hit_is_damaged(trained, fault):
+    with trained(window=256, block=128) as server:
+        report = verify(server)
+        assert report.code == Exit.OK
+        assert report.fields["covered"]["longest_hit"] > 4096
+        for name in ("a copy skips a layer", "a block off by one"):
+            fault.write_text(name)
+            # These are the scenes with which a whole run begins.
+            assert verify(server, SHORT).code == Exit.DIFFERS, name
+
+
+@SLOW
+@ONCE
+def test_a_null_block_at_the_edge_of_a_long_window_is_wrong(trained, fault):
+    fault.write_text("a null block at the window's edge")
+    with trained(window=2048, block=32) as server:
         assert verify(server).code == Exit.DIFFERS
 
 
 @SLOW
 @ONCE
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_stocks_same_step_burst_is_wrong(start, pin, dtype):
-    options = {"prefix_match_unit": UNIT, "prefix_cache_retention_interval": 0}
-    with start("lfm2", tree=trees.stock(pin), kind=Server, dtype=dtype, **options) as s:
-        report = verify(s)
+@pytest.mark.parametrize("dtype, engines", [("float32", 2), ("bfloat16", 1)])
+def test_stocks_same_step_burst_is_wrong(start, fault, pin, dtype, engines):
+    fault.write_text("a copy doesn't wait")
+    with start(
+        "lfm2",
+        tree=trees.stock(pin),
+        kind=Server,
+        dtype=dtype,
+        prefix_match_unit=UNIT,
+        prefix_cache_retention_interval=0,
+        data_parallel_size=engines,
+        scheduler_cls=FAULTY,
+    ) as server:
+        report = verify(server)
     assert (report.code, suspects(report)) == (Exit.DIFFERS, {"burst"})
+    assert report.fields["covered"]["engines"] == list(range(engines))
 
 
 @SLOW
@@ -112,7 +180,11 @@ def test_no_false_alarm_in_20_runs_under_load(start, dtype):
     with hybrid(start, dtype) as server, ThreadPoolExecutor(6) as pool:
         loading = pool.submit(load, server)
         try:
-            reports = list(pool.map(lambda seed: verify(server, seed), range(20)))
+            reports = list(
+                pool.map(
+                    lambda seed: verify(server, SHORT, f"--seed={seed}"), range(20)
+                )
+            )
         finally:
             done.set()
         loading.result()
