@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from unittest import mock
 
-from shadow_checks import FalseCommonPrefix, FalseEvent, Leak, OverShare
+from shadow_checks import FalseCommonPrefix, FalseEvent, Leak
 from shadow_offload import MAX_DELAY
 from shadow_worker import WrongKV
 
@@ -21,7 +21,6 @@ FAULTS = {
     Leak: "leak",
     FalseCommonPrefix: "false-common-prefix",
     FalseEvent: "false-event",
-    OverShare: "over-share",
 }
 KINDS = (*FAULTS.values(), "crash")
 KINDS_BESIDE_STOCK = "unfinished", "slower", "split"
@@ -62,7 +61,6 @@ def engine_for(scenario):
         connector=scenario.connector,
         connector_settings=scenario.connector_settings,
         seed=scenario.seed,
-        checks_share=True,
     )
     try:
         return start(scenario.layout)

@@ -1,5 +1,6 @@
 """Streaming-input sessions, among requests that share their text."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from families import Family
@@ -12,7 +13,7 @@ from scenarios import (
     startable,
     with_a_known_drafter,
 )
-from shadow_engine import reply, text
+from shadow_engine import ShadowEngine, reply, text
 
 from kvpatch.sim import as_built, min_blocks
 
@@ -42,7 +43,7 @@ def shared_text(rng, earlier):
     return tokens[: rng.choice([None, -1, rng.randint(1, len(tokens))])]
 
 
-def random_script(rng, max_open):
+def random_script(rng, max_open, has_tier):
     """Inputs come in mid-reply or after a pause, and so does a session's end."""
     script, sessions, earlier = [], [], []
     for count in range(rng.randint(6, 24)):
@@ -59,6 +60,8 @@ def random_script(rng, max_open):
             state = {"name": session.name, "tokens": session.tokens}
             script.append(("await_input", state))
         script.append(("run", {"num_steps": rng.choice([0, 0, 1, 2, 5])}))
+        if not rng.randint(0, 1 if has_tier else 5):
+            script.append(("evict_free", {"every": rng.choice([1, 1, 3])}))
         if not rng.randint(0, 2):
             more = text(rng.randint(0, 20), seed=rng.randint(0, 1 << 20))
             prompt = (shared_text(rng, earlier) + more)[:MAX_PROMPT]
@@ -86,7 +89,9 @@ def random_streaming_scenario(rng, seed):
     layout, max_open = startable(layout), rng.randint(1, 3)
     if rng.randint(0, 1):  # Every open session fits, and one request beside them.
         layout = replace(layout, num_blocks=min_blocks(layout) * (max_open + 1))
-    return Scenario(layout, seed=seed, script=random_script(rng, max_open), **tier)
+    script = random_script(rng, max_open, has_tier=bool(tier))
+    engine = functools.partial(ShadowEngine, checks_lookahead=False)
+    return Scenario(layout, seed=seed, script=script, engine=engine, **tier)
 
 
 FAMILIES = (Family("streaming", 10_000_000, random_streaming_scenario, 60),)

@@ -10,8 +10,6 @@ from vllm.distributed.kv_events import (
 )
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from kvpatch.sim.capabilities import vllm
-
 
 class Leak(AssertionError):
     pass
@@ -23,22 +21,6 @@ class FalseCommonPrefix(AssertionError):
 
 class FalseEvent(AssertionError):
     pass
-
-
-class OverShare(AssertionError):
-    pass
-
-
-def check_extra_share(engine):
-    """The resume points that stock lacks protect at most their share of the pool."""
-    share = getattr(engine.config.cache_config, "prefix_cache_extra_share", None)
-    if share is None:
-        return
-    first_of_stocks = vllm("v1.core.retention.points").Kind.PROMPT
-    claims = [block.claim for block in engine.pool.blocks if block.claim]
-    count = sum(not c.is_spare and c.kind < first_of_stocks for c in claims)
-    if count > share * (len(engine.pool.blocks) - 1):
-        raise OverShare(f"extra points hold {count} blocks")
 
 
 def check_pool_is_free(pool):

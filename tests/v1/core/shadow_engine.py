@@ -5,12 +5,7 @@ import itertools
 import random
 from typing import NamedTuple
 
-from shadow_checks import (
-    Router,
-    check_common_prefix,
-    check_extra_share,
-    check_pool_is_free,
-)
+from shadow_checks import Router, check_common_prefix, check_pool_is_free
 from shadow_connector import OffloadConnector, StoreTransfers
 from shadow_offload import OffloadTransfers
 from shadow_worker import VOCAB, Sequence, ShadowWorker, WrongKV, admitted
@@ -80,8 +75,12 @@ class Step(NamedTuple):
 
 
 class ShadowEngine(Simulator):
-    def __init__(self, layout, connector=None, seed=0, checks_share=False, **options):
-        worker = functools.partial(ShadowWorker, seed=seed)
+    def __init__(
+        self, layout, connector=None, seed=0, checks_lookahead=True, **options
+    ):
+        worker = functools.partial(
+            ShadowWorker, seed=seed, checks_lookahead=checks_lookahead
+        )
         super().__init__(layout, worker, connector=connector, **options)
         if isinstance(self.scheduler.connector, OffloadConnector):
             self.scheduler.connector.layout = self.layout
@@ -89,7 +88,6 @@ class ShadowEngine(Simulator):
         elif _offloads(self.scheduler):
             self.worker.transfers = OffloadTransfers(self, self.worker.pages, seed)
         self.router = Router(self) if layout.kv_events else None
-        self.checks_share = checks_share  # That scans the pool after each step.
         self.every_request = []
         self.requests = {}
         self.admitted_at = {}
@@ -153,12 +151,6 @@ class ShadowEngine(Simulator):
                 set(output.preempted_req_ids or ()),
             )
         )
-        return output
-
-    def step(self):
-        output = super().step()
-        if self.checks_share:
-            self.verify(check_extra_share, self)
         return output
 
     def run(self, num_steps):

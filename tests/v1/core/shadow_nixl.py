@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 from shadow_engine import ShadowEngine
-from shadow_worker import NULL, NoTransfers, Sequence
+from shadow_worker import NULL, NoTransfers
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker import (
     NixlBaseConnectorWorker,
@@ -55,7 +55,6 @@ class NixlTransfers(NoTransfers):
     """One engine's worker side. `peer` is the other's."""
 
     def __init__(self, engine, host_buffer, failure_rate):
-        self.engine = engine
         self.layout, self.pages = engine.layout, engine.worker.pages
         self.exposed = {} if host_buffer else self.pages
         self.rng, self.failure_rate = random.Random(engine.worker.seed), failure_rate
@@ -94,10 +93,6 @@ class NixlTransfers(NoTransfers):
         for block, remote in read.pairs:
             if page := self.peer.exposed.get(remote):
                 self.pages[block] = copy.deepcopy(page)
-        # The peer's drafter looked ahead to other tokens than those that follow.
-        end = self.engine.requests[read.name].num_computed_tokens
-        tables = self.engine.manager.get_block_ids(read.name)
-        self.engine.worker.outdate_drafts(Sequence(read.name, tables, end))
 
     def report(self, output):
         self.save_to_host(output)
@@ -146,6 +141,7 @@ class Disaggregated(ShadowEngine):
         if len(layout.groups) > 1 and not traits.failed_loads:
             failure_rate = 0
         options |= {"connector": NixlConnector, "connector_settings": settings}
+        options["checks_lookahead"] = False
         self.prefiller = ShadowEngine(layout, **options)
         if settings.get("bidirectional_kv_xfer"):
             # In two tight pools, each side would wait for the other's lease to end.

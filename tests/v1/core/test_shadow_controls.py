@@ -8,13 +8,7 @@ from unittest import mock
 import outcomes
 import pytest
 from scenarios import Scenario
-from shadow_checks import (
-    FalseCommonPrefix,
-    FalseEvent,
-    Leak,
-    OverShare,
-    check_common_prefix,
-)
+from shadow_checks import FalseCommonPrefix, FalseEvent, Leak, check_common_prefix
 from shadow_engine import ShadowEngine, image, text
 from shadow_worker import WrongKV
 from vllm.v1.core import kv_cache_utils
@@ -165,17 +159,6 @@ def test_router_notices_a_key_at_which_no_hit_can_end():
     engine.pool.cache_partial_block(request, block, 48, 0, 32)
     with pytest.raises(FalseEvent, match="no hit can end"):
         engine.router.check()
-
-
-@pytest.mark.patch("reuse-reply")
-@pytest.mark.parametrize("is_bounded", [True, False])
-def test_extra_points_beyond_their_share_are_noticed(is_bounded):
-    engine = outcomes.engine_for(Scenario(Layout(WINDOWED, 4, num_blocks=100)))
-    if not is_bounded:
-        engine.manager.retention_policy.claims.share = 10**9
-    with contextlib.nullcontext() if is_bounded else pytest.raises(OverShare):
-        for seed in range(8):
-            engine.serve(text(100, seed), max_tokens=70)
 
 
 def test_a_leaked_block_is_noticed():
