@@ -48,10 +48,10 @@ class Reply:
 
     def distance(self, other: "Reply") -> float:
         """Return the largest difference between two replies' logprobs."""
-        return _largest_gap(zip(self.logprobs, other.logprobs, strict=True))
+        return largest_gap(zip(self.logprobs, other.logprobs, strict=True))
 
 
-def _largest_gap(pairs: Iterable[tuple[list[float], list[float]]]) -> float:
+def largest_gap(pairs: Iterable[tuple[list[float], list[float]]]) -> float:
     gaps = [abs(a - b) for pair in pairs for a, b in zip(*pair, strict=True)]
     # max() would pass over a NaN.
     return max(gap if gap == gap else float("inf") for gap in gaps)
@@ -65,11 +65,11 @@ class Engine:
     """
 
     def __init__(self, tree: Path, kernels: Path, model: Path, **options: Any) -> None:
-        self._start(_Host, tree, kernels, model, OPTIONS | options, {})
+        self._start(Host, tree, kernels, model, OPTIONS | options, {})
 
     def _start(
         self,
-        host: type["_Host"],
+        host: type["Host"],
         tree: Path,
         kernels: Path,
         model: Path,
@@ -149,7 +149,7 @@ class Engine:
         return answer
 
 
-class _Host:
+class Host:
     """The engine's side of the pipe."""
 
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
@@ -239,7 +239,7 @@ def _reply(output: Any, seconds: float) -> Reply:
 def _serve(
     pipe: Connection,
     log: Path,
-    host_class: type[_Host],
+    host_class: type[Host],
     tree: Path,
     kernels: Path,
     model: Path,

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rig.paths import _cached
+from rig.paths import cached
 
 VOCABULARY = 512
 WINDOW = 200
@@ -101,7 +101,7 @@ def build(name: str, **changes: Any) -> Path:
     """Return the folder of a model, with `changes` to its config; cached."""
     fields = {**MODELS[name], **changes}
     recipe = [fields, _SPECIAL_TOKENS, CHAT_TEMPLATE]
-    return _cached("models", name, recipe, partial(_write, fields))
+    return cached("models", name, recipe, partial(_write, fields))
 
 
 def _write(fields: dict[str, Any], folder: Path) -> None:

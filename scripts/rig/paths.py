@@ -23,9 +23,7 @@ def bytecode_dir() -> Path:
     return cache_dir() / "bytecode"
 
 
-def _cached(
-    kind: str, name: str, recipe: object, write: Callable[[Path], None]
-) -> Path:
+def cached(kind: str, name: str, recipe: object, write: Callable[[Path], None]) -> Path:
     """Return the folder that `write` makes in the cache, once for each `recipe`."""
     key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
     folder = cache_dir() / kind / f"{name}-{key[:12]}"

@@ -35,7 +35,7 @@ class _Copy:
 
 
 class _Stream:
-    """The model runs at once, so only a transfer's stream ever has work."""
+    """A transfer's stream."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = torch.device("cpu")
@@ -58,6 +58,16 @@ class _Stream:
     def synchronize(self) -> None:
         for copy in self.copies:
             copy.finish()
+
+
+class _ComputeStream(_Stream):
+    """The model runs at once, so what it waits for is copied at once."""
+
+    def wait_stream(self, other: object) -> None:
+        for copy in _pending(other):
+            copy.finish()
+
+    wait_event = wait_stream
 
 
 class _Event:
@@ -91,7 +101,7 @@ def _pending(queue: object) -> list[_Copy]:
     return []
 
 
-_entered = [_Stream()]
+_entered: list[_Stream] = [_ComputeStream()]
 
 
 @contextmanager
@@ -149,13 +159,12 @@ class _SimpleBackend:
 def install() -> None:
     from vllm import _custom_ops
     from vllm.platforms import current_platform
-    from vllm.v1.kv_offload.cpu import gpu_worker
     from vllm.v1.simple_kv_offload import worker
 
-    torch.Event, torch.cuda.Stream = _Event, _Stream
-    current_platform.Stream = _Stream
-    current_platform.stream = _enter
-    current_platform.current_stream = lambda: _entered[-1]
+    torch.Event = _Event
+    for device in (torch.cuda, current_platform):
+        device.Stream, device.stream = _Stream, _enter
+    for device in (torch.accelerator, current_platform):
+        device.current_stream = lambda: _entered[-1]
     _custom_ops.swap_blocks_batch = _swap_blocks
-    gpu_worker.HAS_TRITON = False  # Or small loads would use a kernel, and be early.
     worker.DmaCopyBackend = _SimpleBackend

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rig import models
-from rig.paths import _cached
+from rig.paths import cached
 
 _Shapes = dict[str, tuple[int, ...]]
 
@@ -74,14 +74,14 @@ def with_mtp_layer(nemotronh: Path) -> Path:
     layer = _attention("mixer") | norms | {"eh_proj": (_HIDDEN, 2 * _HIDDEN)}
     shapes = _within("mtp.layers.0", layer)
     write = partial(_write, config, shapes, nemotronh)
-    return _cached("models", "mtp", [nemotronh.name, config, shapes], write)
+    return cached("models", "mtp", [nemotronh.name, config, shapes], write)
 
 
 def _drafter(method: str, config: dict[str, Any], shapes: _Shapes) -> dict[str, Any]:
     config = {**models._SHARED, "hidden_act": "silu", "dtype": "float32", **config}
     shapes = shapes | {"norm": (_HIDDEN,)}
     write = partial(_write, config, shapes, None)
-    folder = _cached("models", method, [config, shapes], write)
+    folder = cached("models", method, [config, shapes], write)
     return {"method": method, "model": str(folder), **_COMMON}
 
 

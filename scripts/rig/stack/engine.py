@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rig import overlay
-from rig.engine import OPTIONS, Engine, EngineError, Reply, Tokens, _Host, _largest_gap
+from rig.engine import OPTIONS, Engine, EngineError, Host, Reply, Tokens, largest_gap
 
 _OPTIONS: dict[str, Any] = {
     **OPTIONS,
@@ -60,7 +60,7 @@ class StackReply(Reply):
         shared = self.drafts.keys() & other.drafts.keys()
         if not shared:
             raise ValueError("the replies have no draft at the same place")
-        return _largest_gap((self.drafts[at], other.drafts[at]) for at in shared)
+        return largest_gap((self.drafts[at], other.drafts[at]) for at in shared)
 
 
 class Stack(Engine):
@@ -79,7 +79,7 @@ class Stack(Engine):
         variables: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        edits = {overlay._STACK_VARIABLE: "runner exports" if exports else "runner"}
+        edits = {overlay.STACK_VARIABLE: "runner exports" if exports else "runner"}
         variables = {**_VARIABLES, **edits, **(variables or {})}
         self._start(_StackHost, tree, kernels, model, _OPTIONS | options, variables)
 
@@ -117,7 +117,7 @@ class Stack(Engine):
         super().close()
 
 
-class _StackHost(_Host):
+class _StackHost(Host):
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
         multiprocessing.current_process().daemon = False  # Ranks are its children.
         super().__init__(model, options)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rig import bootstrap
-from rig.paths import _cached
+from rig.paths import cached
 from rig.server import HOST
 
 _VERSION = "1.5.1"
@@ -28,7 +28,7 @@ def library() -> Path:
             options = ("--quiet", "--no-compile", "--no-deps", f"--target={folder}")
             bootstrap._run(*pip, "install", *options, *packages)
 
-    return _cached("nixl", "nixl", packages, install)
+    return cached("nixl", "nixl", packages, install)
 
 
 def options(engine_id: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _EXPORT = (
 )
 
 interpreter.install()
-pass  # dma.install(): 0.36.0 replaced gpu_worker.py
+dma.install()
 
 
 class Worker(CPUWorker):
