@@ -1,22 +1,30 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""Decides whether Mamba's block is lowered to the prefix match unit.
+"""Mamba blocks of one prefix match unit.
 
 A Mamba block is one state, whatever its size in tokens. The size only says where
 the workers leave states behind, so with blocks of one unit a reply leaves one at
 its last unit.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import (
+    KVCacheBlock,
     is_mamba_prefix_caching_group,
     prefix_match_unit_obstacle,
 )
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    MambaManager,
+    SingleTypeKVCacheManager,
+)
 from vllm.v1.kv_cache_interface import KVCacheGroup
+from vllm.v1.request import Request, RequestStatus
 
 logger = init_logger(__name__)
 
@@ -49,14 +57,6 @@ def lower_mamba_blocks(
         block_size,
     )
     return [_lower(group, unit) if group in mambas else group for group in groups]
-
-
-def get_page_tokens(group: KVCacheGroup) -> int:
-    """The group's block size as it was before `lower_mamba_blocks`."""
-    params = group.manager_config.params
-    if isinstance(params, MambaManager.Params) and params.page_tokens:
-        return params.page_tokens
-    return group.block_size
 
 
 def _lower(group: KVCacheGroup, unit: int) -> KVCacheGroup:
@@ -99,6 +99,74 @@ def _find_obstacle(
         ):
             if unit % alignment:
                 return f"the Mamba backend needs a unit that {alignment} divides"
-    if vllm_config.kv_transfer_config is not None:
-        return "the KV connector does not support it"
+    if transfer_config := vllm_config.kv_transfer_config:
+        connector = KVConnectorFactory.get_connector_class(transfer_config)
+        if not connector.supports_mamba_unit_blocks(transfer_config):
+            return f"{connector.__name__}, as configured, needs that block"
     return None
+
+
+class StateMoves:
+    """Lets decoding requests move their states on in a full pool, unpreempted.
+
+    At each unit a request takes a block in every Mamba group, and gives one back a
+    step or two later. Without drafts it can keep its blocks instead. With drafts,
+    admission leaves room for the average number of moves, and when more coincide
+    the others wait their turn.
+    """
+
+    def __init__(self, managers: Sequence[SingleTypeKVCacheManager]) -> None:
+        self._mambas = [m for m in managers if isinstance(m, MambaManager)]
+        self._moving: dict[str, Request] = {}
+        self.waiting_request: Request | None = None
+        """Whose allocation just failed, if it should wait instead of preempting."""
+
+    def on_allocated(
+        self, request: Request, new_blocks: Sequence[list[KVCacheBlock]]
+    ) -> None:
+        is_decoding = request.num_computed_tokens >= request.num_prompt_tokens
+        if is_decoding and new_blocks[self._mambas[0].kv_cache_group_id]:
+            self._moving[request.request_id] = request
+
+    def move_in_place(self, request: Request, num_tokens: int, deficit: int) -> bool:
+        """Save `deficit` blocks, if a move that leaves no state behind does that."""
+        if deficit > len(self._mambas) or not all(
+            mamba.can_move_state_in_place(request.request_id, num_tokens)
+            for mamba in self._mambas
+        ):
+            return False
+        for mamba in self._mambas:
+            mamba.moves_state_in_place = True
+        return True
+
+    def on_shortage(self, request: Request, deficit: int) -> None:
+        num_returning = self._get_num_returning_blocks()
+        room = num_returning + self._mambas[0].block_pool.get_num_free_blocks()
+        # With much less than the usual room, most requests would be waiting.
+        has_room = room >= 0.75 * self._get_usual_room()
+        # A moving request never waits, so every move ends.
+        is_moving = request.request_id in self._moving
+        waits = has_room and deficit <= num_returning and not is_moving
+        self.waiting_request = request if waits else None
+
+    def get_num_blocks_to_keep_free(self) -> int:
+        return max(self._get_usual_room() - self._get_num_returning_blocks(), 0)
+
+    def _get_usual_room(self) -> int:
+        mamba = self._mambas[0]
+        if not mamba.num_speculative_blocks:
+            return 0
+        # A move starts when drafts may cross the unit, and ends when accepted
+        # tokens have: about a step and a half of tokens.
+        move_tokens = 1.5 * (1 + mamba.num_speculative_blocks)
+        num_moves = math.ceil(len(mamba.req_to_blocks) * move_tokens / mamba.block_size)
+        return num_moves * len(self._mambas)
+
+    def _get_num_returning_blocks(self) -> int:
+        self._moving = {
+            request_id: request
+            for request_id, request in self._moving.items()
+            if request.status == RequestStatus.RUNNING
+            and self._mambas[0].holds_previous_state(request_id)
+        }
+        return len(self._moving) * len(self._mambas)

@@ -7,6 +7,7 @@ import torch
 
 from tests.v1.core.test_prefix_caching import make_request
 from tests.v1.core.utils import create_scheduler
+from vllm.config import KVTransferConfig
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import init_none_hash
 from vllm.v1.core.mamba_unit_blocks import lower_mamba_blocks
@@ -52,11 +53,12 @@ def make_groups(**mamba_params):
     return [KVCacheGroup.from_layers({name: layers[name]}) for name in layers]
 
 
-def make_scheduler(num_blocks=100, **cache_settings):
+def make_scheduler(num_speculative_blocks=0, **cache_settings):
     init_none_hash(sha256)
-    config, groups = make_config(**cache_settings), make_groups()
+    config = make_config(**cache_settings)
+    groups = make_groups(num_speculative_blocks=num_speculative_blocks)
     kv_cache_config = KVCacheConfig(
-        num_blocks,
+        100,
         [],
         lower_mamba_blocks(config, groups) or groups,
         prefix_cache_retention_interval=0,
@@ -78,21 +80,21 @@ def add(scheduler, prompt, max_tokens):
     return request
 
 
+def step(scheduler):
+    output = scheduler.schedule()
+    names = list(output.num_scheduled_tokens)
+    sampled = [
+        [] if scheduler.requests[name].is_prefill_chunk else [REPLY_TOKEN]
+        for name in names
+    ]
+    scheduler.update_from_output(
+        output, ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+    )
+
+
 def drain(scheduler):
-    """Run every request to its end, and return the number of steps."""
-    num_steps = 0
     while scheduler.requests:
-        output = scheduler.schedule()
-        names = list(output.num_scheduled_tokens)
-        sampled = [
-            [] if scheduler.requests[name].is_prefill_chunk else [REPLY_TOKEN]
-            for name in names
-        ]
-        scheduler.update_from_output(
-            output, ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
-        )
-        num_steps += 1
-    return num_steps
+        step(scheduler)
 
 
 def hit_after(scheduler, tokens):
@@ -132,6 +134,20 @@ def test_long_reply_leaves_two_states():
     assert positions == {288, *range(PAGE, 900, PAGE)}
 
 
+@pytest.mark.parametrize(("num_speculative_blocks", "num_free"), [(0, 0), (1, 2)])
+def test_full_pool_preempts_nobody_to_move_a_state(num_speculative_blocks, num_free):
+    """All eight requests cross each unit in the same step."""
+    scheduler = make_scheduler(num_speculative_blocks)
+    requests = [add(scheduler, [token] * (PAGE + 10), 100) for token in range(8)]
+    for _ in range(4):
+        step(scheduler)
+    pool = scheduler.kv_cache_manager.block_pool
+    pool.get_new_blocks(pool.get_num_free_blocks() - num_free)
+    drain(scheduler)
+
+    assert not any(request.num_preemptions for request in requests)
+
+
 @pytest.mark.parametrize(
     ("cache_settings", "mamba_params"),
     [
@@ -147,3 +163,11 @@ def test_long_reply_leaves_two_states():
 def test_block_stays_where_the_unit_is_unsafe(cache_settings, mamba_params):
     config, groups = make_config(**cache_settings), make_groups(**mamba_params)
     assert lower_mamba_blocks(config, groups) is None
+
+
+def test_block_stays_beside_a_connector_that_does_not_opt_in():
+    config = make_config()
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector="ExampleConnector", kv_role="kv_both"
+    )
+    assert lower_mamba_blocks(config, make_groups()) is None

@@ -72,6 +72,8 @@ def layer(kind: str, block_size: int, window: int = 0):
 class Engine:
     """Ends each transfer at once, and notes its (group, block index) pairs."""
 
+    offloads_prompt_only = True
+
     def __init__(
         self,
         layers,
@@ -88,6 +90,7 @@ class Engine:
             kv_connector_extra_config={
                 "cpu_bytes_to_use": num_chunks * blocks_per_chunk * PAGE_BYTES,
                 "blocks_per_chunk": blocks_per_chunk,
+                "offload_prompt_only": self.offloads_prompt_only,
             },
             disable_hybrid_kv_cache_manager=False,
         )
@@ -129,12 +132,12 @@ class Engine:
         self.hasher = get_request_block_hasher(hash_size, sha256)
         self.names = map(str, count())
 
-    def serve(self, prompt, **transfer_params) -> int:
+    def serve(self, prompt, max_tokens=1, **transfer_params) -> int:
         """Serve `prompt` from an empty GPU cache, and return its hit."""
         scheduler = self.scheduler
         assert scheduler.reset_prefix_cache()
         params = SamplingParams(
-            max_tokens=1, extra_args={"kv_transfer_params": transfer_params}
+            max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer_params}
         )
         scheduler.add_request(
             Request(
