@@ -57,7 +57,7 @@ def cpu_offload(
     }
 
 
-def _offloads(scheduler: Any) -> bool:
+def offloads(scheduler: Any) -> bool:
     """Whether the scheduler's connector is an OffloadingConnector."""
     if scheduler.connector is None:
         return False

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from kvpatch.sim.capabilities import as_built, cache_utils, traits, vllm
 from kvpatch.sim.config import make_config
-from kvpatch.sim.connectors import _offloads, offload_report, transfer_config
+from kvpatch.sim.connectors import offload_report, offloads, transfer_config
 from kvpatch.sim.layers import groups_of
 from kvpatch.sim.layout import Layout
 from kvpatch.sim.startup import Plan, make_scheduler, plan_pool
@@ -64,7 +64,7 @@ class NullWorker:
         """The token that a request's reply repeats, if not REPLY_TOKEN."""
         self.blocks_loaded = 0
         self.blocks_stored = 0
-        self._offloads = _offloads(simulator.scheduler)
+        self._offloads = offloads(simulator.scheduler)
         self._stores: dict[int, Any] = {}
 
     def _transfer(self, jobs: Any) -> Any:
@@ -243,7 +243,7 @@ class Simulator:
                     raise Stalled(f"requests {', '.join(requests)} are stuck")
         while self._in_flight and not requests:
             self._deliver()
-        if not requests and _offloads(self.scheduler):
+        if not requests and offloads(self.scheduler):
             self._finish_stores()
 
     def _finish_stores(self) -> None:

@@ -13,7 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 from kvpatch.sim import Simulator, as_built
-from kvpatch.sim.connectors import _offloads
+from kvpatch.sim.connectors import offloads
 
 PLACEHOLDER = VOCAB
 STOP_TOKENS = range(0, VOCAB, 8)
@@ -85,7 +85,7 @@ class ShadowEngine(Simulator):
         if isinstance(self.scheduler.connector, OffloadConnector):
             self.scheduler.connector.layout = self.layout
             self.worker.transfers = StoreTransfers(self.worker)
-        elif _offloads(self.scheduler):
+        elif offloads(self.scheduler):
             self.worker.transfers = OffloadTransfers(self, self.worker.pages, seed)
         self.router = Router(self) if layout.kv_events else None
         self.every_request = []
