@@ -113,8 +113,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     lines = [json.dumps(report.fields, indent=2)] if args.json else report.lines
     try:
         print("".join(f"{line}\n" for line in lines), end="", flush=True)
-    except BrokenPipeError:  # As under `| head`. Python would flush again on exit.
+    except OSError as error:
+        # Python would flush again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # As under `| head`.
+            note(f"can't print the result: {error}")
+            return Exit.ENVIRONMENT
     return report.code
 
 

@@ -1,7 +1,10 @@
 """Reading `pins`, `series` and the patches' messages."""
 
+import subprocess
+import sys
+
 import pytest
-from tiny_vllm import NAMES, PATCHED, SUBJECTS, code, holds
+from tiny_vllm import NAMES, PATCHED, ROOT, SUBJECTS, code, holds
 
 from kvpatch.errors import Exit
 from kvpatch.series import UPSTREAM_STATUS
@@ -126,3 +129,11 @@ def test_a_patch_that_names_a_file_outside_the_tree_is_refused(kvpatch, site, pa
     path = patches / "fix-pool.patch"
     path.write_bytes(path.read_bytes().replace(b"/vllm/pool", b"/vllm/../../pool"))
     kvpatch("apply", site).refused(Exit.BAD_SERIES, "outside")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+def test_a_result_that_cannot_be_printed_is_no_verdict(home):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-Bm", "kvpatch", "list"]
+        run = subprocess.run(command, cwd=ROOT / "scripts", stdout=full)
+    assert run.returncode == Exit.ENVIRONMENT
