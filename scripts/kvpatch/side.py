@@ -18,8 +18,8 @@ from kvpatch.errors import KvpatchError
 
 T = TypeVar("T")
 R = TypeVar("R")
-Overlay = Mapping[str, bytes]
-"""Source files that stand in for a tree's, by path from its root."""
+Overlay = Mapping[str, bytes | None]
+"""Source files that stand in for a tree's, by path from its root. None hides one."""
 FORK = multiprocessing.get_context("fork")
 PROCESSES = min(os.cpu_count() or 1, 8)
 _work: list[Callable[[], Any]]
@@ -66,7 +66,12 @@ def _do(index: int) -> Any:
 
 def use_vllm(root: str, overlay: Overlay | None = None) -> None:
     """Make this process import the vLLM in `root`, whichever others are installed."""
-    sys.meta_path.insert(0, _OverlayFinder(root, overlay or {}))
+    overlay = overlay or {}
+    for file, source in overlay.items():
+        if source is None:
+            module = file.removesuffix(".py").removesuffix("/__init__")
+            sys.modules[module.replace("/", ".")] = None  # type: ignore[assignment]
+    sys.meta_path.insert(0, _OverlayFinder(root, overlay))
     sys.path.append(root)  # For its metadata.
 
 
@@ -90,8 +95,8 @@ class _OverlayFinder:
         stem = name.replace(".", "/")
         for file in (f"{stem}/__init__.py", f"{stem}.py"):
             place = os.path.join(self._root, file)
-            if file in self._overlay:
-                loader = _OverlayLoader(name, place, self._overlay[file])
+            if (source := self._overlay.get(file)) is not None:
+                loader = _OverlayLoader(name, place, source)
                 return importlib.util.spec_from_file_location(
                     name, place, loader=loader
                 )

@@ -92,8 +92,7 @@ def first_round(layout: Layout, given_units: Sequence[int] | None) -> list[Varia
 def second_round(rows: Sequence[Row], has_resume_policy: bool) -> list[Variant]:
     """What else is worth a replay, given the first round's rows."""
     chosen = best_patched(rows)
-    unit = (_best_with_a_unit(rows) or chosen).variant.unit
-    unit = chosen.variant.unit or unit
+    unit = chosen.variant.unit or (_best_with_a_unit(rows) or chosen).variant.unit
     variants = [Variant(False, unit)]
     for row in rows:
         wins = row.prefill_tokens * (1 + WORTHWHILE) < chosen.prefill_tokens

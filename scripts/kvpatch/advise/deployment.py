@@ -7,6 +7,7 @@ from typing import Any
 
 from kvpatch.advise import gpu, model
 from kvpatch.advise.choice import RETENTION_VARIABLE
+from kvpatch.advise.description import Description
 from kvpatch.advise.job import Model
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim import Group, Layout, Simulator, min_blocks, startup, traits
@@ -55,6 +56,8 @@ class Shape:
     """The devices, each with a pool of that many blocks."""
     tier_bytes: int = 0
     """Of `--kv-offloading-size`, where the replays can follow it."""
+    length_limit: int | None = None
+    """The layout's `max_model_len`, unless that is only a default."""
 
     def size_of(self, blocks: int) -> str:
         sizes = [f"{int(blocks * self.tokens_per_block):,} tokens"]
@@ -81,22 +84,24 @@ def _take_retention_variable() -> int | None:
         raise KvpatchError(Exit.USAGE, message) from None
 
 
+def _with_flags(described: Description, args: Namespace) -> Layout:
+    changes: dict[str, Any] = {}
+    default = 0 if traits.retention_setting else _take_retention_variable()
+    if "retention" not in described.given:
+        changes["retention"] = default
+    for name in ("max_model_len", "mamba_block_size"):
+        if (getattr(args, name) or 0) > 0:
+            changes[name] = getattr(args, name)
+    return replace(described.layout, **changes)
+
+
 class Deployment:
     def __init__(self, what: Model, args: Namespace) -> None:
         self.args = args
         self.config: Any = None
         self._what = what
         if what.description:
-            self.layout = what.description.layout
-            default = 0 if traits.retention_setting else _take_retention_variable()
-            if "retention" not in what.description.given:
-                self.layout = replace(self.layout, retention=default)
-            if (args.max_model_len or 0) > 0:
-                self.layout = replace(self.layout, max_model_len=args.max_model_len)
-            if args.mamba_block_size:
-                self.layout = replace(
-                    self.layout, mamba_block_size=args.mamba_block_size
-                )
+            self.layout = _with_flags(what.description, args)
             return
         failures = inspect_classes_here()
         try:
@@ -144,11 +149,9 @@ class Deployment:
         else:
             drafter = config.speculative_config
             lookahead = int(bool(drafter and drafter.use_eagle()))
-        groups = [_group(group) for group in planned]
+        groups = sorted(map(_group, planned), key=_full_attention_first)
         return Layout(
-            tuple(
-                sorted(groups, key=lambda g: (g.kind not in ("full", "mla"), g.kind))
-            ),
+            tuple(groups),
             unit=self.args.prefix_match_unit,
             retention=retention,
             max_batched_tokens=scheduler.max_num_batched_tokens,
@@ -229,12 +232,11 @@ class Deployment:
         small = self.simulator(replace(layout, num_blocks=2))
         endless = changed(small.cache, num_blocks=_ENDLESS_BLOCKS)
         tokens, _ = cache_utils().get_kv_cache_capacity(small.config, endless)
-        if self._what.description:
-            given = self._what.description.given
-            block_bytes, blocks = given.get("block_bytes"), given.get("blocks")
-        else:
+        given = self._what.description.given if self._what.description else {}
+        block_bytes, blocks = given.get("block_bytes"), given.get("blocks")
+        if self.config:
             block_bytes = self._block_bytes() // self.args.pipeline_parallel_size
-            blocks = None
+        has_limit = self.config or "max_model_len" in given or self.args.max_model_len
         blocks = blocks or self.args.num_gpu_blocks_override
         if not blocks and block_bytes and self.args.kv_cache_memory_bytes:
             blocks = max(self.args.kv_cache_memory_bytes // block_bytes, 1)
@@ -257,6 +259,7 @@ class Deployment:
             traits.retention_setting,
             self.args.tensor_parallel_size * self.args.pipeline_parallel_size,
             tier_bytes,
+            self.layout.max_model_len if has_limit else None,
         )
 
     def _assumptions(self) -> list[str]:
@@ -281,6 +284,10 @@ class Deployment:
 def _is_plain_decoder(config: Any) -> bool:
     special = config.is_encoder_decoder or getattr(config, "is_diffusion", False)
     return config.runner_type == "generate" and not special
+
+
+def _full_attention_first(group: Group) -> tuple[bool, str]:
+    return group.kind not in ("full", "mla"), group.kind
 
 
 def _group(planned: Any) -> Group:

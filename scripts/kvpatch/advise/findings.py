@@ -12,7 +12,6 @@ from kvpatch.traffic import yardsticks
 from kvpatch.traffic.trace import Trace
 
 Fields = dict[str, Any]
-_SAME_GRAIN = "the pool keeps other blocks once loads and stores reorder them."
 
 
 class Findings:
@@ -132,20 +131,20 @@ class Findings:
 
     def _tiers_loss(self, room: Room, variant: Variant) -> str | None:
         """Say why a tier costs prefill. The room with none stands for the user's."""
-        tiered = self.outcomes.get(
-            (room if room.tier_blocks else self._pools.users_room, variant)
-        )
+        room = room if room.tier_blocks else self._pools.users_room
+        tiered = self.outcomes.get((room, variant))
         plain = self.outcomes.get((Room(), variant))
         if not (tiered and tiered.hits and plain and plain.hits):
             return None
         losses = [a - b for a, b in zip(plain.hits, tiered.hits, strict=True)]
         if sum(losses) <= choice.EQUAL * self._row(variant, plain).prefill_tokens:
             return None
-        causes = " and ".join(sorted(tiered.limits - plain.limits))
+        cause = "the blocks are the same, but other prefixes or states are kept"
+        if limits := tiered.limits - plain.limits:
+            cause = f"beside a KV connector, {' and '.join(sorted(limits))}"
+        count = sum(loss > 0 for loss in losses)
         return (
-            f"Hits are {sum(losses):,} tokens shorter than with no tier, in "
-            f"{sum(loss > 0 for loss in losses):,} requests: "
-            + (f"beside a KV connector, {causes}." if causes else _SAME_GRAIN)
+            f"With it, {count:,} requests lose {sum(losses):,} tokens in all: {cause}."
         )
 
     def _figures(self, row: Row) -> Fields:

@@ -38,6 +38,7 @@ def stock_and_patched(
             patched = originals | box.changes(start, plan.verdicts[-1].tree)
 
     def overlay(files: Files) -> Overlay:
-        return {p: file.data for p, file in files.items() if file and file != now[p]}
+        differing = {path: file for path, file in files.items() if file != now[path]}
+        return {path: file.data if file else None for path, file in differing.items()}
 
     return pin, overlay(stock), overlay(patched)

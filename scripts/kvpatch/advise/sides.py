@@ -52,20 +52,10 @@ class Sides:
 
     def read(self, path: str) -> trace.Trace:
         note(f"reading {path}")
-        most, given = (
-            self.shapes[True].layout.max_model_len,
-            self._job.model.description,
-        )
-        is_open = given and most == Layout(()).max_model_len
-        is_open = is_open and given and "max_model_len" not in given.given
-        options = replace(
-            self._job.trace_options, max_model_len=None if is_open else most
-        )
-        return (
-            self._sides[True]
-            .submit(trace.load, Path(path), options, self._source)
-            .result()
-        )
+        most = self.shapes[True].length_limit
+        options = replace(self._job.trace_options, max_model_len=most)
+        arguments = Path(path), options, self._source
+        return self._sides[True].submit(trace.load, *arguments).result()
 
     def smallest_pool(self, patched: bool, layout: Layout) -> int:
         return self._sides[patched].submit(trials.smallest_pool, layout).result()

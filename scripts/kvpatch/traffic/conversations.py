@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from kvpatch.traffic import bodies
 from kvpatch.traffic.calls import Workload
 from kvpatch.traffic.files import Ledger
-from kvpatch.traffic.records import Blocks, Record, Request
+from kvpatch.traffic.records import UNNAMED, Blocks, Record, Request
 
 # Prompts that part ways this often at one place are strangers with a common opening,
 # such as a system prompt. Fewer are one conversation's retries and edits.
@@ -54,7 +54,7 @@ class Conversations:
         self._by_response: dict[str | None, int] = {}
 
     def add(self, record: Record) -> None:
-        if record.session is not None:
+        if record.session != UNNAMED:
             self._ends.append((record.session,))
             return
         key = self._by_response.get(bodies.previous_response(record.prompt) or "")

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import textwrap
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,7 +21,6 @@ _OPENERS: dict[bytes, Callable[..., TextIO]] = {
     b"": open,
 }
 _NOT_TEXT = "not UTF-8: save it so, plain or compressed with xz, gzip or bzip2"
-_MOST_NAMES = 12
 
 
 class BadInput(KvpatchError):
@@ -38,32 +38,33 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.line = 0
+        self.assumptions: list[str] = []
         self.unread: set[str] = set()
         """The names of fields that were passed over."""
         self._counts: Counter[str] = Counter()
-        self._first_lines: dict[str, int] = {}
+        self._firsts: dict[str, tuple[int, str]] = {}
 
-    def remark(self, remark: str, line: int | None = None, count: int = 1) -> None:
-        """Count something that is left out or simplified."""
-        line = line or self.line
+    def remark(
+        self, remark: str, line: int | None = None, count: int = 1, detail: str = ""
+    ) -> None:
+        """Count what is left out or simplified. The first one's `detail` is kept."""
+        this = line or self.line, detail
         self._counts[remark] += count
-        self._first_lines[remark] = min(line, self._first_lines.get(remark, line))
+        self._firsts[remark] = min(this, self._firsts.get(remark, this))
 
     def merge(self, other: "Ledger") -> None:
+        self.assumptions += other.assumptions
         self.unread |= other.unread
-        for remark, count in other._counts.items():
-            self.remark(remark, other._first_lines[remark], count)
+        for remark, (line, detail) in other._firsts.items():
+            self.remark(remark, line, other._counts[remark], detail)
 
     def notes(self) -> list[str]:
-        notes = [
-            f"{remark}: {count:,}, from line {self._first_lines[remark]}."
-            for remark, count in self._counts.items()
-        ]
-        names = sorted(name[:40] for name in self.unread)
-        if len(names) > _MOST_NAMES:
-            names[_MOST_NAMES:] = ["and more"]
-        if names:
-            notes.append(f"Fields that vLLM would not read: {', '.join(names)}.")
+        notes = list(dict.fromkeys(self.assumptions))
+        for remark, (line, detail) in self._firsts.items():
+            count = self._counts[remark]
+            notes.append(f"{remark}: {count:,}, from line {line}. {detail}".strip())
+        if names := textwrap.shorten(", ".join(sorted(self.unread)), 300):
+            notes.append(f"Fields that vLLM would not read: {names}.")
         return notes
 
     @contextmanager

@@ -30,7 +30,7 @@ def as_logged(fields: Fields, ledger: Ledger) -> Fields | None:
     kind = str(fields["call_type"])
     api = _APIS.get(kind) or _APIS.get(kind.removeprefix("a"))
     if api is None:
-        ledger.remark("Requests that generate no text, left out")
+        ledger.remark(f"LiteLLM's calls of type `{kind[:40]}`, left out")
         return None
     if fields.get("status") == "failure" or fields.get("cache_hit") is True:
         ledger.remark("Calls that failed, or that LiteLLM's cache answered, left out")

@@ -13,6 +13,8 @@ TokenIds = Annotated[
     list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]],
     msgspec.Meta(max_length=MAX_TOKENS),
 ]
+UNNAMED = -1
+"""The session of a request whose file doesn't group it with others."""
 Fields = dict[str, Any]
 Api = Literal["chat/completions", "completions", "responses", "messages"]
 """The path of an endpoint, after /v1/."""
@@ -67,8 +69,8 @@ class Record(msgspec.Struct):
     reply: Reply
     time: float | None = None
     scope: Scope = Scope()
-    session: int | None = None
-    """Set where the file groups its requests into conversations."""
+    session: int = UNNAMED
+    """Its conversation's number."""
     entry: int = 0
     """The number of the file's record that holds it."""
     line: int = 0

@@ -1,5 +1,6 @@
-"""Renders all the text of a trace, on several cores if there is much of it."""
+"""Turns the text of a trace into token ids, on several cores if there is much."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,58 +9,73 @@ import numpy as np
 from kvpatch import side
 from kvpatch.traffic.files import BadInput, Ledger
 from kvpatch.traffic.front_end import Refusal
-from kvpatch.traffic.records import Blocks, Record, Request
+from kvpatch.traffic.records import Record, Request
 from kvpatch.traffic.tokenizing import Source, Tokenizer
 
-Rendered = dict[int, tuple[Any, Any] | str]
-"""By a request's index: the ids of its prompt and reply, or why vLLM refuses it."""
 _REQUESTS_FOR_A_PROCESS = 200
 """Fewer would not make up for its loading the tokenizer."""
 
 
 def render(
     records: Sequence[Record], source: Source | None, ledger: Ledger
-) -> tuple[Rendered, list[str]]:
-    """Return notes on the tokenizer too. Each record's `session` must be set."""
+) -> list[Record]:
+    """Return the records that vLLM accepts, with ids for prompts and replies."""
+    texts = [index for index, x in enumerate(records) if _has_text(x, source)]
+    if not texts:
+        return list(records)
     if source is None:
-        for record in records:
-            if isinstance(record.prompt, Request):
-                problem = "this holds text: name the model, for its tokenizer"
-                raise BadInput(f"{ledger.path}:{record.line}", problem)
-        return {}, []
-    texts = {index: x for index, x in enumerate(records) if _has_text(x)}
+        problem = "this holds text: name the model, for its tokenizer"
+        raise BadInput(f"{ledger.path}:{records[texts[0]].line}", problem)
     count = min(len(texts) // _REQUESTS_FOR_A_PROCESS, side.PROCESSES) or 1
-    # A conversation stays together, as a request may refer to an earlier response.
-    parts: dict[int, dict[int, Record]] = {}
-    for index, record in texts.items():
-        parts.setdefault((record.session or 0) % count, {})[index] = record
 
-    def work(part: dict[int, Record]) -> tuple[Rendered, Ledger, list[str]]:
-        own = Ledger(ledger.path)
+    def work(part: int) -> tuple[dict[int, Any], Ledger]:
+        own, found = Ledger(ledger.path), dict[int, Any]()
         tokenizer = Tokenizer(source, own)
         with own.blaming():
-            found = {n: _ids(record, tokenizer, own) for n, record in part.items()}
-        return found, own, tokenizer.notes
+            # A conversation stays together, as a request may refer to a response.
+            for index in (n for n in texts if records[n].session % count == part):
+                own.line = records[index].line
+                try:
+                    prompt, reply = tokenizer.encode(records[index])
+                    found[index] = np.array(prompt, np.int32), reply
+                except Refusal as reason:
+                    found[index] = str(reason)
+        return found, own
 
-    rendered: Rendered = {}
-    notes: list[str] = []
+    refusals = {}
     # In forks, as vLLM's renderer has threads and this process may fork again.
-    for found, own, notes in side.map_in_forks(work, list(parts.values())):  # noqa: B007
-        rendered |= found
+    for found, own in side.map_in_forks(work, range(count)):
         ledger.merge(own)
-    return rendered, notes
+        for index, ids in found.items():
+            if isinstance(ids, str):
+                refusals[index] = records[index].line, ids
+            else:
+                records[index].prompt, records[index].reply.content = ids
+    _count_refusals(sorted(refusals.values()), len(records), ledger)
+    return [record for index, record in enumerate(records) if index not in refusals]
 
 
-def _has_text(record: Record) -> bool:
-    is_text = isinstance(record.reply.content, str)
-    return isinstance(record.prompt, Request) or is_text
+def _has_text(record: Record, source: Source | None) -> bool:
+    """A reply of text to a prompt of ids can be done without."""
+    has_reply = source is not None and isinstance(record.reply.content, str)
+    return isinstance(record.prompt, Request) or has_reply
 
 
-def _ids(record: Record, tokenizer: Tokenizer, ledger: Ledger) -> tuple[Any, Any] | str:
-    assert not isinstance(record.prompt, Blocks)
-    ledger.line = record.line
-    try:
-        prompt, reply = tokenizer.encode(record.prompt, record.reply)
-    except Refusal as reason:
-        return str(reason)
-    return np.array(prompt, np.int32), reply
+def _count_refusals(
+    refusals: list[tuple[int, str]], total: int, ledger: Ledger
+) -> None:
+    by_kind: dict[str, list[tuple[int, str]]] = {}
+    for line, reason in refusals:
+        kind = re.sub(r"\d+|`.*?`|'.*?'", "", reason)[:60]
+        by_kind.setdefault(kind, []).append((line, reason))
+    for (line, reason), *others in sorted(by_kind.values(), key=len, reverse=True):
+        if 2 * len(refusals) > total:
+            raise BadInput(
+                f"{ledger.path}:{line}",
+                f"with these flags vLLM refuses {len(refusals):,} of {total:,} "
+                f"requests, as it does this one: {reason}",
+            )
+        ledger.assumptions.append(
+            f"Requests that vLLM refuses, left out: {1 + len(others):,}. "
+            f"Line {line}: {reason[:200]}"
+        )

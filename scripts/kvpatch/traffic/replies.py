@@ -8,14 +8,8 @@ from kvpatch.traffic.bodies import first
 from kvpatch.traffic.records import Count, Fields, Reply, TokenIds, checked
 
 ENVELOPE_KEYS = "body", "request", "request_body"
-RESPONSE_KEYS = (
-    "response",
-    "response_body",
-    "completion",
-    "output",
-    "output_token_ids",
-    "output_ids",
-)
+_ID_KEYS = "output_token_ids", "output_ids"
+RESPONSE_KEYS = "response", "response_body", "completion", "output", *_ID_KEYS
 LENGTH_KEYS = "output_length", "output_len", "output_tokens", "completion_tokens"
 _KEYS_OF_A_RESPONSE = {"choices", "usage", "content", "output"}
 _CACHED_KEYS = "cached_tokens", "cache_read_input_tokens"
@@ -39,7 +33,7 @@ def of_record(fields: Fields) -> Reply | None:
         return None
     if isinstance(body, dict) and not _KEYS_OF_A_RESPONSE.isdisjoint(body):
         reply = _of_response(body)
-    elif isinstance(response, list) and response and isinstance(response[0], int):
+    elif _are_ids(response) or (response and response is first(fields, _ID_KEYS)):
         reply = Reply(checked(response, TokenIds, "the reply's token ids"))
     elif isinstance(response, list) and response is fields.get("output"):
         reply = _of_response(fields)
@@ -52,6 +46,10 @@ def of_record(fields: Fields) -> Reply | None:
     if reply.cached is None:
         reply.cached = _count(fields, _CACHED_KEYS)
     return reply
+
+
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
 def _of_response(body: Fields) -> Reply:

@@ -5,7 +5,7 @@ import bisect
 from kvpatch.traffic import conversations, formats, log_lines, texts
 from kvpatch.traffic.files import BadInput, Ledger
 from kvpatch.traffic.options import Options
-from kvpatch.traffic.records import Record
+from kvpatch.traffic.records import UNNAMED, Record
 from kvpatch.traffic.server_log import ServerLog
 from kvpatch.traffic.tokenizing import Source
 
@@ -69,7 +69,7 @@ class Sample:
         self._times.append(before if record.time is None else record.time)
         self._entries.append(record.entry)
         self._grouping.add(record)
-        self.names_conversations &= record.session is not None
+        self.names_conversations &= record.session != UNNAMED
 
     def _stagger(self) -> bool:
         """Start sessions one after another, if each has a clock of its own."""
@@ -78,7 +78,7 @@ class Sample:
         if self.format != formats.SESSIONS or not start_together:
             return False
         for record in self.records:
-            delay = (record.session or 0) * self._options.stagger
+            delay = record.session * self._options.stagger
             record.time = (record.time or 0) + delay
         return self._options.stagger > 0
 

@@ -5,13 +5,12 @@ import bisect
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import msgspec
 
-from kvpatch.traffic import bodies, log_lines
+from kvpatch.traffic import log_lines
 from kvpatch.traffic.files import BadInput, Ledger, numbered_lines
-from kvpatch.traffic.records import Fields, Record, Reply, Scope, TokenIds
+from kvpatch.traffic.records import Record, Reply, Scope, TokenIds
 
 CAPTURE = (
     "start the server with VLLM_LOGGING_LEVEL=DEBUG and --enable-log-requests "
@@ -32,7 +31,7 @@ _RATE_WINDOW = 1000
 _SHORTEST_CUT = 64
 """A shorter prompt may well have a token for each character."""
 _ADAPTER = re.compile(r"lora_request: \w+\(lora_name=('.*?'),")
-_MEDIA = re.compile('"(input_)?(image|audio|video|file|document)')
+_MEDIA = re.compile('"type": ?"(input_)?(image|audio|video|file|document)')
 # The engine's name for a request is the client's, with a prefix and a number.
 _PREFIX, _NUMBER = re.compile(r"^(chat)?cmpl-"), re.compile(r"[-_]\d+$")
 _IDS = msgspec.json.Decoder(TokenIds | None)
@@ -105,7 +104,9 @@ class ServerLog:
             reply = Reply([token for n in request.reply_lines for token in ids[n]])
             if (rate := self._rate_of(entry)) is not None:
                 reply.cached = rate * len(prompt)
-            yield Record(prompt, reply, None, request.scope, None, entry, request.line)
+            yield Record(
+                prompt, reply, scope=request.scope, entry=entry, line=request.line
+            )
 
     def _rate_of(self, entry: int) -> float | None:
         """Return the last hit rate that counts this request."""
@@ -128,19 +129,10 @@ class ServerLog:
         if not (text.startswith("{") and text.endswith("}")):
             raise ValueError(f"this body is cut short, or no JSON object: {CAPTURE}")
         self._has_bodies = True
-        if '"cache_salt"' not in text and not _MEDIA.search(text):
-            return
-        try:
-            body: Fields = json.loads(text)
-        except ValueError:
-            raise ValueError(f"this body is cut short: {CAPTURE}") from None
-        if salt := body.get("cache_salt"):
+        if '"cache_salt"' in text and (salt := json.loads(text).get("cache_salt")):
             self._salts[name] = str(salt)
             self._untaken_salts[name] = self._ledger.line
-        media: list[Any] = []
-        turns = body.get("messages") or body.get("input")
-        bodies.without_media(turns, "messages", media)
-        if media:
+        if _MEDIA.search(text):
             remark = "Requests with images or sounds, which token ids don't tell apart"
             self._ledger.remark(remark)
 
@@ -182,8 +174,7 @@ class ServerLog:
         if name.endswith(("-0", "_0")):
             self._by_name[name[:-2]] = request
         self._requests.append(request)
-        entry = len(self._requests) - 1
-        return Record(ids, Reply(), None, request.scope, None, entry, line)
+        return Record(ids, Reply(), scope=request.scope, entry=len(self._requests) - 1)
 
     def _scope(self, name: str, params: str) -> Scope:
         salt = None

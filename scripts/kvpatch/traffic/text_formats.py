@@ -14,6 +14,7 @@ from kvpatch.traffic import bodies, replies
 from kvpatch.traffic.bodies import first
 from kvpatch.traffic.files import Ledger
 from kvpatch.traffic.records import (
+    UNNAMED,
     Api,
     Fields,
     Record,
@@ -84,7 +85,7 @@ class TextRecords:
             return ledger.remark("Requests with prompt_embeds, left out")
         if body is not fields:
             ledger.unread |= fields.keys() - _LOGS_KEYS
-        if body.get("n") not in (None, 1):
+        if body.get("n") not in (None, 1, "1"):
             reply.length = None
             ledger.remark("Requests with n above 1, replayed once")
         if body.get("conversation") and "input" in body:
@@ -120,7 +121,7 @@ class TextRecords:
                 Reply(messages[end] if end < len(messages) else None, api),
                 time if logged_time is None else logged_time,
                 scope,
-                None if is_log else entry,
+                UNNAMED if is_log else entry,
             )
 
     def _sent_before(self, messages: list[Fields], scope: Scope, entry: int) -> int:

@@ -103,11 +103,10 @@ def replaced_tail(records: Iterable[Record]) -> int:
     """Find how many tokens at a prompt's end the next prompt usually replaces.
 
     If that is n, a prompt that ends fewer than n tokens past a block loses the block.
-    Each record's `session` must be set.
     """
     followed: Counter[int] = Counter()
     lost: Counter[int] = Counter()
-    last: dict[int | None, Blocks] = {}
+    last: dict[int, Blocks] = {}
     for record in records:
         conversation, after = record.session, record.prompt
         if not isinstance(after, Blocks):

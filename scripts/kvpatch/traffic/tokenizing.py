@@ -11,7 +11,7 @@ from typing import Any
 from kvpatch.traffic import bodies, flags, front_end
 from kvpatch.traffic.files import BadInput, Ledger
 from kvpatch.traffic.front_end import FrontEnd, Refusal, one_line
-from kvpatch.traffic.records import Api, Fields, Reply, Request
+from kvpatch.traffic.records import Api, Fields, Record, Reply, Request
 
 _END_OF_TEXT = (1 << 31) - 1
 """Stands for a reply's last token where that is unknown. It never has KV."""
@@ -40,7 +40,6 @@ class Tokenizer:
     """Imports vLLM, and leaves threads behind."""
 
     def __init__(self, source: Source, ledger: Ledger) -> None:
-        self.notes: list[str] = []
         self._ledger = ledger
         args = flags.parse_flags(source.name, source.flags, strict=False)
         self._name = args.tokenizer = args.tokenizer or source.name
@@ -70,7 +69,7 @@ class Tokenizer:
         try:
             return front_end.make_config(args)
         except Exception as error:
-            self.notes.append(
+            self._ledger.assumptions.append(
                 f"vLLM reads no model in {args.model} ({one_line(error)[:100]}), so "
                 "chats go through the tokenizer's template, even if the server has "
                 "other code for them."
@@ -78,12 +77,11 @@ class Tokenizer:
             self._folder = tempfile.TemporaryDirectory(prefix="kvpatch-")
             return front_end.make_config(args, self._folder.name)
 
-    def encode(self, prompt: Request | list[int], reply: Reply) -> tuple[Any, Any]:
+    def encode(self, record: Record) -> tuple[Any, Any]:
         """Return the ids of a prompt, and of its reply if the log shows those."""
-        if isinstance(prompt, list):
-            request, ids = Request("completions", {}), prompt
-        else:
-            request = self._sendable(prompt)
+        request, ids, reply = Request("completions", {}), record.prompt, record.reply
+        if isinstance(record.prompt, Request):
+            request = self._sendable(record.prompt)
             ids = self._render(request, reply)
         content = reply.content
         if not content or isinstance(content, list):

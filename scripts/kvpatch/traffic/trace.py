@@ -39,21 +39,16 @@ def load(path: Path, options: Options, source: Source | None = None) -> Trace:
     with ledger.blaming():
         sample = Sample(ledger, options, source)
         conversations.recover_replies(sample.records, ledger)
-        rendered, notes = rendering.render(sample.records, source, ledger)
         writer = Writer(options, sample.tail, ledger)
-        for index, record in enumerate(sample.records):
+        for record in rendering.render(sample.records, source, ledger):
             ledger.line = record.line
             if isinstance(record.prompt, Blocks):
                 writer.add_blocks(record, sample.follows_an_opening(record))
-            elif isinstance(found := rendered.pop(index, None), str):
-                writer.add_refusal(record, found)
-            elif found:
-                writer.add_ids(record, *found)
             else:
-                content = record.reply.content
-                reply = content if isinstance(content, list) else None
-                writer.add_ids(record, record.prompt, reply)
-    writer.check(len(sample.records))
+                writer.add_ids(record)
+    if not writer.calls:
+        problem = f"every prompt is longer than the model's {options.max_model_len:,}"
+        raise BadInput(path, f"{problem} tokens: raise --max-model-len after --")
     workload = Workload("trace", tuple(writer.calls))
     count = len({call.session for call in workload.calls})
     if sample.format == formats.TEXT and not sample.names_conversations:
@@ -61,7 +56,7 @@ def load(path: Path, options: Options, source: Source | None = None) -> Trace:
     return Trace(
         workload,
         count,
-        [*sample.notes(), *notes, *writer.notes(), *ledger.notes()],
+        [*sample.notes(), *ledger.notes()],
         sample.format,
         len(sample.records) / sample.requests,
         sample.entries,

@@ -1,6 +1,5 @@
 """Makes a call of each recorded request."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 
 from kvpatch.traffic import texts
 from kvpatch.traffic.calls import Call
-from kvpatch.traffic.files import BadInput, Ledger
+from kvpatch.traffic.files import Ledger
 from kvpatch.traffic.options import Options
 from kvpatch.traffic.records import Blocks, Record, Reply
 
@@ -28,13 +27,6 @@ class Writer:
         self._options = options
         self._ledger = ledger
         self._texts = texts.Texts(tail)
-        self._refusals: dict[str, list[tuple[int, str]]] = {}
-        """Lines and vLLM's words, by kind."""
-        self._miscounted: list[tuple[int, int, int]] = []
-
-    def add_refusal(self, record: Record, reason: str) -> None:
-        kind = re.sub(r"\d+|`.*?`|'.*?'", "", reason)[:60]
-        self._refusals.setdefault(kind, []).append((record.line, reason))
 
     def add_blocks(self, record: Record, follows_an_opening: bool | None) -> None:
         """`follows_an_opening` is None where the file names its conversations."""
@@ -51,19 +43,26 @@ class Writer:
         if room := self._room_for_reply(prompt.length):
             runs = self._texts.of_blocks(prompt, record.scope, continued)
             length = min(record.reply.length or 1, self._options.max_reply, room)
-            self.calls.append(Call(runs, self._texts.new(length), record.session or 0))
+            self.calls.append(Call(runs, self._texts.new(length), record.session))
 
-    def add_ids(self, record: Record, prompt: Any, reply: Any) -> None:
+    def add_ids(self, record: Record) -> None:
+        prompt: Any = record.prompt
+        reply = record.reply.content if isinstance(record.reply.content, list) else []
         if not len(prompt):
             raise ValueError("the prompt has no token")
         if not (room := self._room_for_reply(len(prompt))):
             return
-        logged, session = record.reply, record.session or 0
+        logged, session = record.reply, record.session
         self.endings.append(list(prompt[-_CUE:]))
         if logged.cached is not None:
             self.cached[len(self.calls)] = logged.cached
-        if logged.prompt_length and logged.prompt_length != len(prompt):
-            self._miscounted.append((record.line, len(prompt), logged.prompt_length))
+        if (counted := logged.prompt_length) and counted != len(prompt):
+            self._ledger.remark(
+                "Prompts whose length is not what the log's `usage` says",
+                detail=f"That has {len(prompt):,} tokens, not {counted:,}. "
+                "The server had another model or other flags, or the log lacks part of "
+                "the request, so the hits may be wrong.",
+            )
         same_tokenizer = logged.prompt_length == len(prompt)
         if not reply or _is_not_all(reply, logged, same_tokenizer):
             self._ledger.remark("Replies whose text is not in the log, so never reused")
@@ -84,41 +83,6 @@ class Writer:
         if prompt_length >= most:
             self._ledger.remark(f"Prompts of {most:,} tokens or more, left out")
         return max(most - prompt_length, 0)
-
-    def check(self, requests: int) -> None:
-        """Stop if what is left would say little about the trace."""
-        path, refused = self._ledger.path, sum(map(len, self._refusals.values()))
-        if 2 * refused > requests:
-            line, reason = max(self._refusals.values(), key=len)[0]
-            raise BadInput(
-                f"{path}:{line}",
-                f"with these flags vLLM refuses {refused:,} of {requests:,} requests, "
-                f"as it does this one: {reason}",
-            )
-        if not self.calls:
-            most = f"the model's {self._options.max_model_len:,} tokens"
-            problem = (
-                f"every prompt is longer than {most}: raise --max-model-len after --"
-            )
-            raise BadInput(path, problem)
-
-    def notes(self) -> list[str]:
-        notes = []
-        if self._miscounted:
-            line, ours, theirs = self._miscounted[0]
-            notes.append(
-                "Prompts whose length is not what the log's `usage` says: "
-                f"{len(self._miscounted):,}. That of line {line} has {ours:,} tokens, "
-                f"not {theirs:,}. The server had another model or other flags, or the "
-                "log lacks part of the request, so the hits may be wrong."
-            )
-        for refusals in self._refusals.values():
-            line, reason = refusals[0]
-            notes.append(
-                f"Requests that vLLM refuses, left out: {len(refusals):,}. "
-                f"Line {line}: {reason[:200]}"
-            )
-        return notes
 
 
 def _is_not_all(ids: list[int], reply: Reply, same_tokenizer: bool) -> bool:

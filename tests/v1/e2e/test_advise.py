@@ -2,9 +2,11 @@
 
 import json
 import random
+import re
 import string
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -27,13 +29,18 @@ TEMPLATE = (
 )
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 REPLY_TOKENS = 45
+OURS = f"patched, unit {UNIT}"
 
 
 def advise(tree, model, *arguments, flags=()):
-    command = [sys.executable, "-m", "kvpatch", "advise", models.build(model), "--json"]
-    command += ["--vllm", tree, "--device", "cpu", "--units", UNIT, *arguments]
-    command += ["--", "--dtype=float32", f"--kv-cache-memory-bytes={MEMORY}"]
-    command += ["--enable-prefix-caching", *flags]
+    arguments = models.build(model), "--device", "cpu", *arguments
+    flags = "--dtype=float32", f"--kv-cache-memory-bytes={MEMORY}", *flags
+    return run_advise(tree, *arguments, "--", "--enable-prefix-caching", *flags)
+
+
+def run_advise(tree, *arguments):
+    command = [sys.executable, "-m", "kvpatch", "advise", "--json", "--vllm", tree]
+    command += ["--units", UNIT, *arguments]
     done = subprocess.run(
         list(map(str, command)),
         env=environment.for_child(tree, kernels.build(trees.pin_of(tree))),
@@ -165,8 +172,21 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-@pytest.fixture(scope="module")
-def served(start, tmp_path_factory):
+def log_with_last_hit_rate(server):
+    for _ in range(600):
+        log = server.log()
+        last_request = log.rindex("Received request")
+        # Of two lines, the second began its interval after that request.
+        if log.count("Prefix cache hit rate", last_request) > 1:
+            break
+        time.sleep(0.1)
+    return log
+
+
+@pytest.fixture(
+    scope="module", params=["gemma3", pytest.param("nemotronh", marks=pytest.mark.slow)]
+)
+def served(request, start, tmp_path_factory):
     """What one server did, as a gateway's log and as its own."""
     folder = tmp_path_factory.mktemp("served")
     write_tokenizer(folder)
@@ -176,12 +196,15 @@ def served(start, tmp_path_factory):
     options |= {"enable_log_requests": True, "enable_log_outputs": True}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_LOGGING_LEVEL", "DEBUG")
-        with start("gemma3", kind=Server, **options) as server:
+        patch.setenv("VLLM_LOG_STATS_INTERVAL", "1")
+        with start(request.param, kind=Server, **options) as server:
             log, counts = zip(*converse(server), strict=True)
-            (folder / "vllm.log").write_text(server.log())
+            (folder / "vllm.log").write_text(log_with_last_hit_rate(server))
     (folder / "requests.jsonl").write_text("\n".join(map(json.dumps, log)))
     lengths, hits = map(list, zip(*counts, strict=True))
-    return SimpleNamespace(folder=folder, lengths=lengths, hits=hits)
+    return SimpleNamespace(
+        model=request.param, folder=folder, lengths=lengths, hits=hits
+    )
 
 
 def predicted(found):
@@ -200,9 +223,11 @@ def test_the_predicted_hits_of_each_api_are_the_servers(served, tree):
     flags = ["--tokenizer", served.folder]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     log = served.folder / "requests.jsonl"
-    found = advise(tree, "gemma3", "--trace", log, "--fresh-pool", flags=flags)
-    assert predicted(found)[f"patched, unit {UNIT}"] == served.hits
+    flags += [f"--prefix-match-unit={UNIT}"]
+    found = advise(tree, served.model, "--trace", log, "--fresh-pool", flags=flags)
+    assert predicted(found)[OURS] == served.hits
     assert sum(predicted(found)["stock"]) < sum(served.hits)
+    assert found["server"]["predicted"][OURS] == found["server"]["hit_rate"]
     traffic = found["traffic"]
     assert (traffic["prompt_tokens"], traffic["conversations"]) == (
         sum(served.lengths),
@@ -224,13 +249,21 @@ def test_the_predicted_hits_of_each_api_are_the_servers(served, tree):
 @pytest.mark.slow
 def test_the_servers_own_log_predicts_its_hits(served, tree):
     log = served.folder / "vllm.log"
-    found = advise(tree, "gemma3", "--trace", log, "--fresh-pool")
-    hits, right = predicted(found)[f"patched, unit {UNIT}"], list(served.hits)
+    if re.search(r"KV cache layout: \w+ block=", log.read_text()):
+        found = run_advise(tree, "--trace", log, "--fresh-pool")
+    else:
+        flags = [f"--prefix-match-unit={UNIT}"]
+        found = advise(tree, served.model, "--trace", log, "--fresh-pool", flags=flags)
+    assert f"KV cache size: {found['pool']['tokens']:,} tokens" in log.read_text()
+    rate = sum(served.hits) / sum(served.lengths)
+    assert found["server"]["hit_rate"] == pytest.approx(rate, abs=0.001)
+    hits, right = predicted(found)[OURS], list(served.hits)
     if lacks_replies(found["notes"], tree):
         del hits[2::4], right[2::4]
     assert hits == right
 
 
+@pytest.mark.slow
 def test_the_predicted_groups_and_pool_are_the_engines(start, tree, tmp_path):
     model = "nemotronh_swa"
     # `vllm serve` has this budget on a CPU, and the size of a window's share needs it.

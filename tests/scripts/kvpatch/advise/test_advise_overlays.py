@@ -1,9 +1,12 @@
 """Both sides come from an install, whichever patches it holds."""
 
+import importlib.util
+
 import pytest
 from tiny_vllm import NAMES, PATCHED, STOCK, code, snapshot
 
 from kvpatch.advise.overlays import stock_and_patched
+from kvpatch.side import Side, use_vllm
 from kvpatch.target import find_target
 
 
@@ -18,3 +21,18 @@ def test_each_side_sees_its_own_files_and_the_install_stays(kvpatch, site, appli
             seen = overlay[path] if path in overlay else (site / path).read_bytes()
             assert seen.decode() == text
     assert snapshot(site) == before
+
+
+def has_the_added_package(root, overlay):
+    use_vllm(root, {**overlay, "vllm/__init__.py": b""})
+    return importlib.util.find_spec("vllm.fine") is not None
+
+
+def test_stock_lacks_the_modules_that_the_series_has_added(kvpatch, site):
+    kvpatch("apply", site)
+    _, stock, patched = stock_and_patched(find_target(site), None)
+    for overlay, has in ((stock, False), (patched, True)):
+        with Side() as side:
+            assert (
+                side.submit(has_the_added_package, str(site), overlay).result() == has
+            )

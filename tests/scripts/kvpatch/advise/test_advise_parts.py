@@ -372,7 +372,8 @@ def test_a_tier_that_costs_more_than_none_comes_with_the_reason(tier_bytes):
     sides = Sides(always, lambda t: 0.9 if t.tier_blocks else 1, tier_bytes=tier_bytes)
     text = " ".join(" ".join(wording.lines(sides.studied(), None)).split())
     assert "A CPU tier costs `patched` more than none." in text
-    assert "267 requests: beside a KV connector, a tier limits it." in text
+    assert "With it, 267 requests lose " in text
+    assert "in all: beside a KV connector, a tier limits it." in text
     assert "costs `stock`" not in text
 
 

@@ -374,7 +374,7 @@ def test_what_is_not_read_or_does_not_add_up_is_said(load):
     assert [call.length for call in found.workload.calls] == [8, 8, 5]
     notes = "\n".join(found.notes)
     assert "Fields that vLLM would not read: params, toolz." in notes
-    assert "That of line 2 has 8 tokens, not 11." in notes
+    assert "says: 1, from line 2. That has 8 tokens, not 11." in notes
     assert "left out: 1. Line 3: tool_choice" in notes
 
 

@@ -242,3 +242,9 @@ def test_the_server_would_reject_a_long_prompt_and_end_a_long_reply(load):
 )
 def test_the_servers_cached_tokens_are_read_in_each_apis_form(load, fields):
     assert load(LOG[0], LOG[1] | fields).cached == {1: 2}
+
+
+@pytest.mark.parametrize("spelt", [str, float])
+def test_token_ids_may_be_spelt_otherwise(load, spelt):
+    log = [{key: list(map(spelt, ids)) for key, ids in x.items()} for x in LOG]
+    assert shape(load(*log)) == shape(load(*LOG))
