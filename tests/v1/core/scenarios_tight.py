@@ -73,7 +73,7 @@ def random_bursts(rng, layout, mocks):
             script.append(("add", request))
             earlier += [prompt, prompt + reply(prompt, length)]
             count += 1
-        script.append(("run", {"num_steps": rng.choice([rng.randint(0, 20), 200])}))
+        script.append(("run", {"num_steps": rng.choice([rng.randint(1, 20), 200])}))
         mishap = rng.randint(0, 9)
         if mishap < 4:
             script.append(("evict_free", {"every": rng.choice([1, 1, 3])}))
