@@ -40,6 +40,7 @@ def describe_layout(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> 
     ]
     exports = bool(mambas) and all(p.num_prefill_checkpoint_blocks for p in mambas)
     alignment = math.lcm(*(p.prefill_checkpoint_alignment or 0 for p in mambas))
+    chunk_alignment = max((p.prefill_chunk_alignment for p in mambas), default=1)
     interval = kv_cache_config.prefix_cache_retention_interval
     settings = {
         "blocks": kv_cache_config.num_blocks,
@@ -57,6 +58,10 @@ def describe_layout(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> 
         "async_scheduling": bool(scheduler.async_scheduling),
         "mamba_checkpoints": exports,
         "checkpoint_alignment": alignment if exports and alignment else None,
+        "prefill_chunk_alignment": chunk_alignment if chunk_alignment > 1 else None,
+        "mamba_block_size": (
+            cache.mamba_block_size if cache.user_specified_mamba_block_size else None
+        ),
     }
     counts = Counter(map(_describe_group, groups))
     words = (f"{k}={v}".lower() for k, v in settings.items() if v is not None)

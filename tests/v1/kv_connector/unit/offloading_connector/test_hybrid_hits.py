@@ -88,6 +88,7 @@ class Engine:
             kv_connector="OffloadingConnector",
             kv_role="kv_both",
             kv_connector_extra_config={
+                "store_trigger": cache_settings.pop("store_trigger", "on_compute"),
                 "cpu_bytes_to_use": num_chunks * blocks_per_chunk * PAGE_BYTES,
                 "blocks_per_chunk": blocks_per_chunk,
                 "offload_prompt_only": self.offloads_prompt_only,
