@@ -59,9 +59,6 @@ def describe_layout(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> 
         "mamba_checkpoints": exports,
         "checkpoint_alignment": alignment if exports and alignment else None,
         "prefill_chunk_alignment": chunk_alignment if chunk_alignment > 1 else None,
-        "mamba_block_size": (
-            cache.mamba_block_size if cache.user_specified_mamba_block_size else None
-        ),
     }
     counts = Counter(map(_describe_group, groups))
     words = (f"{k}={v}".lower() for k, v in settings.items() if v is not None)

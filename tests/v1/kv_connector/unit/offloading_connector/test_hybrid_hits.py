@@ -88,7 +88,6 @@ class Engine:
             kv_connector="OffloadingConnector",
             kv_role="kv_both",
             kv_connector_extra_config={
-                "store_trigger": cache_settings.pop("store_trigger", "on_compute"),
                 "cpu_bytes_to_use": num_chunks * blocks_per_chunk * PAGE_BYTES,
                 "blocks_per_chunk": blocks_per_chunk,
                 "offload_prompt_only": self.offloads_prompt_only,
@@ -96,6 +95,10 @@ class Engine:
             disable_hybrid_kv_cache_manager=False,
         )
         config.scheduler_config.async_scheduling = False
+        if trigger := cache_settings.pop("store_trigger", None):
+            extra = config.kv_transfer_config.kv_connector_extra_config
+            extra.pop("offload_prompt_only", None)
+            extra["store_trigger"] = trigger
         groups = [KVCacheGroup.from_layers({str(i): x}) for i, x in enumerate(layers)]
         vars(config.cache_config).update(
             {"prefix_cache_retention_interval": 0} | cache_settings,
