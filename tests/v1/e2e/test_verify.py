@@ -146,7 +146,10 @@ def test_a_null_block_at_the_edge_of_a_long_window_is_wrong(trained, fault):
 @SLOW
 @ONCE
 @pytest.mark.parametrize("dtype, engines", [("float32", 2), ("bfloat16", 1)])
-def test_stocks_same_step_burst_is_wrong(start, fault, pin, dtype, engines):
+def test_stocks_same_step_burst_is_wrong(
+    start, fault, pin, monkeypatch, dtype, engines
+):
+    monkeypatch.setenv("CPU_VISIBLE_MEMORY_NODES", "0,0")  # One for each engine.
     fault.write_text("a copy doesn't wait")
     with start(
         "lfm2",
@@ -156,6 +159,7 @@ def test_stocks_same_step_burst_is_wrong(start, fault, pin, dtype, engines):
         prefix_match_unit=UNIT,
         prefix_cache_retention_interval=0,
         data_parallel_size=engines,
+        api_server_count=1,
         scheduler_cls=FAULTY,
     ) as server:
         report = verify(server)
