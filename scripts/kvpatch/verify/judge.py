@@ -7,14 +7,14 @@ tells whether such requests are beyond the limit by CHANCE or at a FAULT's rate.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from itertools import islice
 from math import log
 from statistics import median, quantiles
 
 from kvpatch.verify.plan import Plan, Scene
-from kvpatch.verify.script import PASSAGE, Comparison, Script
+from kvpatch.verify.script import PASSAGE, Calibration, Comparison, Script
 
 MARGIN = 1.5
 """The limit is this many times the upper quartile of the noise."""
@@ -23,18 +23,37 @@ FLOOR = 1e-3
 CHANCE = 0.25
 """The share of replies beyond that quartile, if warm ones are as noisy as cold."""
 FAULT = 0.6
-FALSE_ALARM = 0.005
-"""The risk of "wrong" by chance, for all the suspects of a run together."""
+FALSE_ALARM = 0.01
+"""The risk of "wrong" by chance in a whole run, were every reply a suspect."""
 FALSE_PASS = 0.05
 """The risk of clearing a suspect that recurs at a fault's rate."""
-REPLAYS = 20
+REPLAYS = 30
 """The most for one scene."""
+_UNSALTED = (
+    "cold requests hit the cache, so a gateway drops `cache_salt` or a KV connector "
+    "ignores it: try without that"
+)
 
 
 class Verdict(str, Enum):
     RIGHT = "right"
     WRONG = "wrong"
     CANT_TELL = "can't tell"
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What distances mean on this server."""
+
+    noise: float
+    limit: float
+    signal: float
+
+    @classmethod
+    def of(cls, calibration: Calibration) -> "Scale":
+        noise = quantiles(calibration.noise, n=4, method="inclusive")[-1]
+        limit = max(MARGIN * noise, calibration.resolution, FLOOR)
+        return cls(noise, limit, median(calibration.signal))
 
 
 @dataclass(frozen=True)
@@ -59,92 +78,80 @@ class Coverage:
         )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judgement:
-    noise: float
-    limit: float
-    signal: float
+    verdict: Verdict
+    reason: str
+    scale: Scale
     comparisons: list[Comparison]
     """With those of the replays."""
     covered: Coverage
-    verdict: Verdict = field(init=False)
-    reason: str = field(init=False)
 
 
 def judge(script: Script, tell: Callable[[str], None]) -> Judgement:
-    calibration = script.calibrate()
-    noise = quantiles(calibration.noise, n=4, method="inclusive")[-1]
-    limit = max(MARGIN * noise, calibration.resolution, FLOOR)
-    played = [list(script.play(scene)) for scene in script.plan.scenes]
-    seen = [comparison for its in played for comparison in its]
-    found = Judgement(noise, limit, median(calibration.signal), seen, Coverage.of(seen))
-    found.verdict, found.reason = _decide(script, found, played, tell)
-    return found
-
-
-def _decide(
-    script: Script,
-    found: Judgement,
-    played: Sequence[Sequence[Comparison]],
-    tell: Callable[[str], None],
-) -> tuple[Verdict, str]:
-    if any(comparison.cold.hit for comparison in found.comparisons):
-        return Verdict.CANT_TELL, (
-            "cold requests hit the cache, so a gateway drops `cache_salt` or a KV "
-            "connector ignores it: try without that"
-        )
-    count = len(found.comparisons)
-    suspects = sum(c.distance > found.limit for c in found.comparisons)
+    """Stop at the first conviction. `tell` hears of each replay."""
+    plan, scale = script.plan, Scale.of(script.calibrate())
+    played: list[Comparison] = []
+    replayed: list[Comparison] = []
     doubts = []
-    for comparisons in played:  # The cheapest come first.
-        verdict, reason = _retry(script, found, comparisons, suspects, tell)
+
+    def conclude(verdict: Verdict, reason: str) -> Judgement:
+        return Judgement(verdict, reason, scale, played + replayed, Coverage.of(played))
+
+    for scene in plan.scenes:
+        comparisons = list(script.play(scene))
+        played += comparisons
+        if any(comparison.cold.hit for comparison in comparisons):
+            return conclude(Verdict.CANT_TELL, _UNSALTED)
+        verdict, reason = _retry(script, scale, comparisons, replayed.append, tell)
         if verdict is Verdict.WRONG:
-            return verdict, reason
+            return conclude(verdict, reason)
         if verdict is Verdict.CANT_TELL:
             doubts.append(reason)
-    if doubt := next(iter(doubts), None) or _gap(script.plan, found):
-        return Verdict.CANT_TELL, doubt
-    agreed = f"all {count} warm replies agree with cold ones"
-    if suspects:
-        agreed += f", but for {suspects} that replays show to be chance"
-    return Verdict.RIGHT, f"{agreed}. {_coverage(script.plan, found.covered)}"
+    if doubt := next(iter(doubts), None) or _gap(plan, scale, played):
+        return conclude(Verdict.CANT_TELL, doubt)
+    agreed = f"all {len(played)} warm replies agree with cold ones"
+    if cleared := sum(c.distance > scale.limit for c in played):
+        agreed += f", but for {cleared} that replays show to be chance"
+    return conclude(Verdict.RIGHT, f"{agreed}. {_coverage(plan, Coverage.of(played))}")
 
 
 def _retry(
     script: Script,
-    found: Judgement,
+    scale: Scale,
     comparisons: Sequence[Comparison],
-    all_suspects: int,
+    record: Callable[[Comparison], None],
     tell: Callable[[str], None],
 ) -> tuple[Verdict, str]:
     """Replay a scene until each of its suspects is cleared, or one is convicted."""
-    # A suspect's place in the scene -> whether each replay was beyond the limit.
-    recurred: dict[int, list[bool]] = {
-        place: [] for place, c in enumerate(comparisons) if c.distance > found.limit
-    }
     scene = comparisons[0].scene
+    # Each scene, and each of its requests, gets an equal share of the risk.
+    risk = FALSE_ALARM / len(script.plan.scenes) / len(comparisons)
+    # A suspect's place in the scene -> whether each replay was beyond the limit.
+    suspects: dict[int, list[bool]] = {
+        place: [] for place, c in enumerate(comparisons) if c.distance > scale.limit
+    }
     limits: list[float] = []
-    while recurred and len(limits) < REPLAYS:
-        tell(f"replay {len(limits) + 1} of {_named(comparisons[min(recurred)])}")
-        replay = islice(script.play(scene), max(recurred) + 1)
-        for place, again in enumerate(replay):
-            found.comparisons.append(again)
+    while suspects and len(limits) < REPLAYS:
+        tell(f"replay {len(limits) + 1} of {_named(comparisons[min(suspects)])}")
+        for place, again in enumerate(islice(script.play(scene), max(suspects) + 1)):
+            record(again)
             # This length or engine may be noisier than those of the calibration.
-            limit = max(found.limit, MARGIN * again.noise)
-            if (outcomes := recurred.get(place)) is None:
+            limit = max(scale.limit, MARGIN * again.noise)
+            if (outcomes := suspects.get(place)) is None:
                 continue
             outcomes.append(again.distance > limit)
-            if _evidence(outcomes) >= log(all_suspects / FALSE_ALARM):
-                return Verdict.WRONG, _charge(comparisons[place], found, outcomes)
+            if _evidence(outcomes) >= -log(risk):
+                return Verdict.WRONG, _charge(comparisons[place], scale, outcomes)
             if _evidence(outcomes) <= log(FALSE_PASS):
-                del recurred[place]
+                del suspects[place]
             if outcomes[-1]:  # One conviction is enough, so spare the later requests.
                 break
         limits.append(limit)
-    for place, outcomes in recurred.items():
-        charge = _charge(comparisons[place], found, outcomes)
+    for place, outcomes in suspects.items():
+        charge = _charge(comparisons[place], scale, outcomes)
         return Verdict.CANT_TELL, f"{charge}: run again with a new --seed"
-    if limits and median(limits) >= found.signal:
+    if limits and median(limits) >= scale.signal:
         return Verdict.CANT_TELL, _too_noisy(scene)
     return Verdict.RIGHT, ""
 
@@ -161,10 +168,10 @@ def _named(suspect: Comparison) -> str:
     return f"a warm {suspect.kind} of a prompt of {scene.length:,} tokens{engine}"
 
 
-def _charge(suspect: Comparison, found: Judgement, outcomes: Sequence[bool]) -> str:
+def _charge(suspect: Comparison, scale: Scale, outcomes: Sequence[bool]) -> str:
     return (
         f"{_named(suspect)} is {suspect.distance:.2g} from cold, where the limit is "
-        f"{found.limit:.2g}, and beyond it in {sum(outcomes)} of {len(outcomes)} "
+        f"{scale.limit:.2g}, and beyond it in {sum(outcomes)} of {len(outcomes)} "
         "replays with other tokens"
     )
 
@@ -176,14 +183,14 @@ def _too_noisy(scene: Scene) -> str:
     )
 
 
-def _gap(plan: Plan, found: Judgement) -> str | None:
+def _gap(plan: Plan, scale: Scale, played: Sequence[Comparison]) -> str | None:
     """Return why replies that all agree are still no pass."""
-    covered = found.covered
+    covered = Coverage.of(played)
     most_resends_hit = 2 * covered.resends_hit > covered.resends
-    resends = [c for c in found.comparisons if c.kind == "resend"]
+    resends = [c for c in played if c.kind == "resend"]
     longest = max(scene.length for scene in plan.scenes)
     missed = sorted(set(range(plan.engines or 1)) - set(covered.engines))
-    if found.signal <= found.limit:
+    if scale.signal <= scale.limit:
         return _too_noisy(plan.scenes[0])
     if not most_resends_hit and any(c.warm.hit is None for c in resends):
         return "too few hits were reported: serve with --enable-prompt-tokens-details"
@@ -206,6 +213,6 @@ def _coverage(plan: Plan, covered: Coverage) -> str:
     return (
         f"That covers prompts of up to {covered.longest_prompt:,} tokens (so no "
         f"window longer than {covered.longest_hit:,}) and "
-        f"{engines.get(plan.engines, f'all {plan.engines} engines')}; "
+        f"{engines.get(plan.engines, f'each of {plan.engines} engines')}; "
         f"{covered.resends_hit} of {covered.resends} resends hit"
     )

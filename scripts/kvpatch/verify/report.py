@@ -12,6 +12,7 @@ from kvpatch.verify.script import PASSAGE
 
 
 def lines(found: Judgement, block: int) -> list[str]:
+    scale = found.scale
     kinds = defaultdict(list)
     for comparison in found.comparisons:
         kinds[comparison.kind].append(comparison)
@@ -34,7 +35,7 @@ def lines(found: Judgement, block: int) -> list[str]:
                 kind,
                 str(len(its)),
                 *(str(count) if known else "?" for count in counts),
-                f"{worst:.2g}" + " !" * (worst > found.limit),
+                f"{worst:.2g}" + " !" * (worst > scale.limit),
                 f"{warm * 1000:.0f} ms, cold {cold * 1000:.0f} ms",
             )
         )
@@ -44,8 +45,8 @@ def lines(found: Judgement, block: int) -> list[str]:
         *columns(rows),
         "",
         (
-            f"Most cold runs differ by up to {found.noise:.2g}, so the limit is "
-            f"{found.limit:.2g}. {PASSAGE} wrong tokens make {found.signal:.2g}."
+            f"Most cold runs differ by up to {scale.noise:.2g}, so the limit is "
+            f"{scale.limit:.2g}. {PASSAGE} wrong tokens make {scale.signal:.2g}."
         ),
     ]
 
@@ -54,9 +55,7 @@ def fields(found: Judgement) -> dict[str, Any]:
     return {
         "verdict": found.verdict.value,
         "reason": found.reason,
-        "noise": found.noise,
-        "limit": found.limit,
-        "signal": found.signal,
+        **asdict(found.scale),
         "covered": asdict(found.covered),
         "requests": [
             {

@@ -138,7 +138,7 @@ def choice(**fields):
 @pytest.mark.parametrize(
     "server, model, code, words",
     [
-        ({}, {"engines": 2}, Exit.OK, "all 2 engines; 6 of 6 resends hit"),
+        ({}, {"engines": 2}, Exit.OK, "each of 2 engines; 6 of 6 resends hit"),
         ({"details": False}, {}, Exit.OK, "5 of 5 resends hit"),
         ({}, {"error_after": lambda _: math.nan}, Exit.DIFFERS, "Wrong"),
         ({"details": False, "others": 1}, {}, Exit.UNKNOWN, "prompt-tokens-details"),

@@ -51,7 +51,7 @@ def same_step(hit):
         ({"error_after": same_step, "engines": 2}, WRONG, "a warm burst"),
         ({"error_after": same_step, "engines": 8}, WRONG, "a warm burst"),
         ({"error_after": lambda hit: hit.engine == 2, "engines": 3}, WRONG, "engine 2"),
-        ({"engines": 8}, RIGHT, "all 8 engines"),
+        ({"engines": 8}, RIGHT, "each of 8 engines"),
         ({"engines": 2, "takes_rank": False}, CANT_TELL, "only 0 of 8 resends"),
         ({"noise": 2}, CANT_TELL, "would hide"),
         ({"noise_at": lambda length: 2 * (length > 4000)}, CANT_TELL, "at 4,161"),
@@ -107,7 +107,7 @@ def test_an_undecided_suspect_is_no_pass_and_the_bound_holds():
             return self.turn % 5 in (1, 3)
 
     found = judged(model := Wavering(), length=1)
-    assert found.verdict is CANT_TELL and "8 of 20 replays" in found.reason
+    assert found.verdict is CANT_TELL and "12 of 30 replays" in found.reason
     usual, most = cost_of(plan_for(model, length=1))
     assert usual < sum(len(p) for call in model.calls for p in call) <= most
 

@@ -28,15 +28,26 @@ def is_full_attention(manager):
     return manager.get_num_skipped_tokens(sys.maxsize) == 0
 
 
+def wait_for_mamba_alone(pool, managers):
+    """Before 0.36.0, only Mamba's hit waited for a block that the step writes."""
+
+    def waits(blocks, hit):
+        return bool(blocks) and type(pool).is_block_unmaterialized(pool, blocks[-1])
+
+    pool.is_block_unmaterialized = lambda block: False
+    for manager in managers:
+        if not is_full_attention(manager):
+            manager.has_unmaterialized_hit = waits
+
+
 class Faulty(Scheduler):
     def schedule(self, *args, **kwargs):
         managers = self.kv_cache_manager.coordinator.single_type_managers
         if fault() == "a copy skips a layer":  # The worker shares this process.
             runner = sys.modules["vllm.v1.worker.cpu.standalone_model_runner"]
             runner.copy_kv_cache_blocks_inplace = copy_all_but_a_layer
-        if fault() == "a copy doesn't wait":  # As in every release before 0.36.0.
-            for manager in filter(is_full_attention, managers):
-                manager.has_unmaterialized_hit = lambda *_: False
+        if fault() == "a copy doesn't wait":
+            wait_for_mamba_alone(self.kv_cache_manager.block_pool, managers)
         output = super().schedule(*args, **kwargs)
         if fault() == "no copies":
             output.kv_cache_block_copies = None

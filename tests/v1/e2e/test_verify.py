@@ -119,28 +119,29 @@ def test_right_until_the_copies_are_dropped(start, fault, dtype):
             320
         }
         fault.write_text("no copies")
-        assert verify(server, SHORT).code == Exit.DIFFERS
+        assert verify(server).code == Exit.DIFFERS
 
 
 @SLOW
 @ONCE
-def test_trained_weights_are_right_until_a_hit_is_damaged(trained, fault):
+def test_trained_weights_are_right(trained):
     with trained(window=256, block=128) as server:
         report = verify(server)
-        assert report.code == Exit.OK
-        assert report.fields["covered"]["longest_hit"] > 4096
-        for name in ("a copy skips a layer", "a block off by one"):
-            fault.write_text(name)
-            # These are the scenes with which a whole run begins.
-            assert verify(server, SHORT).code == Exit.DIFFERS, name
+    assert report.code == Exit.OK
+    assert report.fields["covered"]["longest_hit"] > 4096
 
 
 @SLOW
 @ONCE
-def test_a_null_block_at_the_edge_of_a_long_window_is_wrong(trained, fault):
-    fault.write_text("a null block at the window's edge")
+def test_trained_weights_are_wrong_after_a_damaged_hit(trained, fault):
     with trained(window=2048, block=32) as server:
-        assert verify(server).code == Exit.DIFFERS
+        for name in (
+            "a null block at the window's edge",
+            "a copy skips a layer",
+            "a block off by one",
+        ):
+            fault.write_text(name)
+            assert verify(server).code == Exit.DIFFERS, name
 
 
 @SLOW
@@ -164,7 +165,7 @@ def test_stocks_same_step_burst_is_wrong(
     ) as server:
         report = verify(server)
     assert (report.code, suspects(report)) == (Exit.DIFFERS, {"burst"})
-    assert report.fields["covered"]["engines"] == list(range(engines))
+    assert report.fields["engines"] == engines
 
 
 @SLOW
