@@ -1,15 +1,12 @@
 """One process for each vLLM tree, and the configurations that are compared."""
 
 import importlib
-import logging
-import multiprocessing
-import os
-import signal
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kvpatch import side
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim import Layout
 from rig import environment
@@ -23,12 +20,12 @@ class Side:
     def __init__(self, name: str, tree: Path) -> None:
         self.name = name
         self.tree = tree
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-        self._pid = self._pool.submit(_activate, tree).result()
+        self._process = side.Side()
+        self._process.submit(environment.activate, tree).result()
 
     def submit(self, function: str, *args: Any) -> Future[Any]:
         """`function` is `module.name`: the parent can't import what imports vLLM."""
-        return self._pool.submit(_call, function, args)
+        return self._process.submit(_call, function, args)
 
     def call(self, function: str, *args: Any) -> Any:
         return self.submit(function, *args).result()
@@ -39,17 +36,7 @@ class Side:
             raise KvpatchError(Exit.USAGE, f"{self.name} refuses {name}: {refusal}")
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        for child in multiprocessing.active_children():
-            if child.pid == self._pid:
-                child.kill()
-
-
-def _activate(tree: Path) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    environment.activate(tree)
-    logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
-    return os.getpid()
+        self._process.close()
 
 
 def _call(function: str, args: tuple[Any, ...]) -> Any:
