@@ -34,7 +34,7 @@ def _measure(
     """With `has_tier`, the seed's pool becomes a CPU tier, behind a quarter of it."""
     pending = []
     for seed in seeds:
-        trial = shapes._trial(seed)
+        trial = shapes.trial(seed)
         least = round(hits.smallest_pool(sides, trial.layout) / (1 - _SHARE))
         room = max(trial.layout.num_blocks, least)
         blocks, tier = (max(room // 4, least), room) if has_tier else (room, 0)

@@ -32,6 +32,7 @@ class _Tenant:
         self._document = block * rng.randint(4, 24)
         self._message = max(int(block * rng.choice((0.1, 0.4, 1.5))), 8)
         self._reply = rng.choice((2, 8, min(block, 48)))
+        self._long_reply = min(block, 256) // rng.choice((1, 2))
         self.turns = rng.randint(3, 12)
         self.system = (self._text(rng.choice((1, self._document // 3))),)
 
@@ -47,12 +48,39 @@ class _Tenant:
     def reply(self) -> Run:
         return self._text(self._reply)
 
+    def long_reply(self) -> Run:
+        return self._text(self._long_reply)
+
 
 def _chat(tenant: _Tenant) -> _Session:
     prompt = tenant.start()
     for _ in range(tenant.turns):
         yield prompt, (reply := tenant.reply())
         prompt = *prompt, reply, tenant.message()
+
+
+def _replies(tenant: _Tenant) -> _Session:
+    """A chat whose replies are much of what a turn adds."""
+    prompt = tenant.start()
+    for _ in range(tenant.turns):
+        yield prompt, (reply := tenant.long_reply())
+        prompt = *prompt, reply, tenant.message()
+
+
+def _edits(tenant: _Tenant) -> _Session:
+    """A quarter of the turns replace the last message."""
+    earlier = tenant.start()
+    for _ in range(2 * tenant.turns):
+        prompt = *earlier, tenant.message()
+        yield prompt, (reply := tenant.reply())
+        if tenant.rng.random() > 0.25:
+            earlier = *prompt, reply
+
+
+def _cycle(tenant: _Tenant) -> _Session:
+    """The same documents in turn, often more than fit."""
+    for document in [tenant.start() for _ in range(tenant.turns // 2)] * 4:
+        yield document, tenant.reply()
 
 
 def _unused_replies(tenant: _Tenant) -> _Session:
@@ -94,6 +122,9 @@ def _dropped_thinking(tenant: _Tenant) -> _Session:
 
 _SHAPES: dict[str, Callable[[_Tenant], _Session]] = {
     "chats": _chat,
+    "replies": _replies,
+    "edits": _edits,
+    "a cycle": _cycle,
     "unused replies": _unused_replies,
     "questions": _questions,
     "replays": _replayed,
@@ -103,18 +134,20 @@ _SHAPES: dict[str, Callable[[_Tenant], _Session]] = {
 
 
 @dataclass(frozen=True)
-class _Trial:
+class Trial:
     workload: Workload
     layout: Layout
     in_flight: int
 
 
-def _trial(seed: int) -> _Trial:
+def trial(seed: int) -> Trial:
     rng, tokens, sessions = random.Random(seed), itertools.count(10), itertools.count()
     layout = layouts.parse("search", [(1, rng.choice(_LAYOUTS))])
     block = layout.scheduler_block
-    tenants = [_Tenant(rng, tokens, block) for _ in range(rng.randint(1, 3))]
-    before = [rng.choice(list(_SHAPES)) for _ in tenants]
+    before = rng.choices(list(_SHAPES), k=rng.randint(1, 3))
+    if rng.random() < 0.1:  # Misses that no room would cure, beside returns.
+        before = ["edits", "a cycle"]
+    tenants = [_Tenant(rng, tokens, block) for _ in before]
     after = (
         [rng.choice(list(_SHAPES)) for _ in tenants] if rng.random() < 0.4 else before
     )
@@ -145,4 +178,4 @@ def _trial(seed: int) -> _Trial:
         max_model_len=workload.longest + block,
         max_batched_tokens=8 * block,
     )
-    return _Trial(workload, layout, rng.choice((1, 1, 1, 6)))
+    return Trial(workload, layout, rng.choice((1, 1, 1, 6)))

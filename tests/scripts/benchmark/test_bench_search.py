@@ -45,6 +45,6 @@ def test_each_limit_is_enforced(ratios, loses):
 
 
 def test_a_seed_always_gives_the_same_traffic():
-    first, again, other = (shapes._trial(seed) for seed in (1, 1, 2))
+    first, again, other = (shapes.trial(seed) for seed in (1, 1, 2))
     assert first.workload.calls == again.workload.calls != other.workload.calls
     assert first.layout == again.layout
