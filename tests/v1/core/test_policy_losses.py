@@ -186,7 +186,5 @@ def test_a_tip_keeps_the_window_that_it_shares_with_the_last_reply():
     second = [*first.all_token_ids, *tokens_of([run(30)])]
     assert simulator.serve(second) == 2176
     blocks = simulator.pool.blocks
-    simulator.pool.evict_blocks(
-        {block.block_id for block in blocks if block.claim and block.claim.is_spare}
-    )
+    simulator.pool.evict_blocks({block.block_id for block in blocks if block.is_spare})
     assert simulator.serve([*second, *tokens_of([run(100)])]) == 2208

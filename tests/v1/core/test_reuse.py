@@ -15,8 +15,8 @@ DEFAULT_RETENTION = traits.default_retention
 
 def flush_spare_pages(engine):
     """What a tight pool does between two turns: only the LRU tier survives."""
-    claims = {b.block_id: getattr(b, "claim", None) for b in engine.pool.blocks}
-    engine.pool.evict_blocks({i for i, c in claims.items() if c and c.is_spare})
+    spare = [b for b in engine.pool.blocks if getattr(b, "is_spare", False)]
+    engine.pool.evict_blocks({block.block_id for block in spare})
 
 
 @pytest.mark.patch("resume-points")
