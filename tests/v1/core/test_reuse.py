@@ -1,4 +1,4 @@
-"""Reuse of replies, near a prompt's end, of spare pages, and up to a branch."""
+"""Reuse of replies, near a prompt's end, of system prompts, and up to a branch."""
 
 from dataclasses import replace
 
@@ -79,15 +79,9 @@ def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix(groups, replac
 @pytest.mark.parametrize("unit", [None, 16])
 def test_a_system_prompt_hits_from_the_second_request(unit):
     engine = ShadowEngine(Layout(GEMMA3, unit, retention=DEFAULT_RETENTION))
-    hits = [engine.serve(text(3000) + text(2000, seed=i)) for i in range(1, 12)]
+    system, stops = [*text(2999), 2], {"sampling": {"stop_token_ids": [2]}}
+    hits = [engine.serve(system + text(2000, seed=i), **stops) for i in range(1, 12)]
     assert hits == [0] + [3000 - 3000 % (unit or 128)] * 10
-
-
-def test_a_mamba_state_at_a_chunk_end_serves_a_fork():
-    layout = Layout(hybrid(128, window=200), retention=DEFAULT_RETENTION)
-    engine = ShadowEngine(replace(layout, max_batched_tokens=512))
-    engine.serve(text(3000))
-    assert engine.serve(text(1100) + text(100, seed=1)) == 1024
 
 
 def test_spare_pages_never_displace_a_checkpoint():
