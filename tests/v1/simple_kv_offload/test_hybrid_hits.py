@@ -72,7 +72,6 @@ class Engine:
                 KVCacheGroup.from_layers({k: v}) for k, v in layers.items()
             ],
             prefix_cache_retention_interval=0,
-            allows_spare_blocks=False,
             **cache_fields,
         )
         cache.hash_block_size = cache.cache_hit_alignment_tokens = UNIT

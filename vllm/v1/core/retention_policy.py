@@ -3,6 +3,7 @@
 """Which windows and Mamba states to keep, beyond the retention interval's."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
@@ -13,22 +14,30 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 
+class Stops(NamedTuple):
+    """Where the chunks of a prefill end, each of which leaves a Mamba state."""
+
+    wanted: Sequence[int] = ()
+    needless: int | None = None
+    """The prompt's last hit boundary, if a state there would be dropped at once."""
+
+
 class RetentionPolicy:
     """Follows each request through the cache. This one, the default, adds nothing.
 
     A hit needs the sliding windows, the Mamba states and any partial block at its
-    end: a *resume point*. A policy caches one with `cache_resume_blocks` of each
-    manager, sets its blocks' `claim`, and has `BlockPool.requeue_blocks` promote or
-    demote them. `BlockPool.num_evictions` tells it how fast the LRU turns over.
+    end: a *resume point*. A policy caches one with each manager's
+    `cache_resume_point`, and orders its blocks with the pool's `renew_blocks` and
+    `release_blocks`.
     """
 
     # Whether lookups should find where a request branches inside a block, even
     # though no Mamba state lies there yet.
     learns_branches = False
 
-    def plan(self, request: Request, hit: int, shared: int) -> None:
-        """Set the request's `resume_points` and `keeps_tip_state`. Some group has
-        `shared` tokens of it, and all have `hit`. Called at every lookup."""
+    def get_stops(self, request: Request, num_computed_tokens: int) -> Stops:
+        """For a request that is not yet admitted, `num_computed_tokens` is its hit."""
+        return Stops()
 
     def on_admit(self, request: Request, hit: int) -> None:
         """The request has its first blocks. `hit` includes a connector's load."""
@@ -43,14 +52,20 @@ class RetentionPolicy:
         """The prefix cache is empty."""
 
 
+def is_adaptive(config: KVCacheConfig) -> bool:
+    """Whether the adaptive policy is chosen, and some group has points to keep."""
+    return config.prefix_cache_resume_policy == "adaptive" and any(
+        group.prefix_cacheable
+        and issubclass(group.manager_cls, (SlidingWindowManager, MambaManager))
+        for group in config.kv_cache_groups
+    )
+
+
 def create_retention_policy(
     config: KVCacheConfig, managers: Sequence[SingleTypeKVCacheManager]
 ) -> RetentionPolicy:
     from vllm.v1.core.retention.adaptive import AdaptivePolicy
 
-    if config.prefix_cache_resume_policy == "adaptive" and any(
-        group.prefix_cacheable and isinstance(m, (SlidingWindowManager, MambaManager))
-        for group, m in zip(config.kv_cache_groups, managers)
-    ):
+    if is_adaptive(config):
         return AdaptivePolicy(config, managers)
     return RetentionPolicy()

@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MambaSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
 BLOCK_SIZE = 128
+END_OF_TURN = 99_999
 
 
 def text(length: int, seed: int = 1) -> list[int]:
@@ -73,6 +74,8 @@ class Server:
     def add(self, prompt, max_tokens=1, **kwargs):
         request = make_request(next(self._names), prompt, self.unit, sha256, **kwargs)
         request.max_tokens = max_tokens
+        assert request.sampling_params is not None
+        request.sampling_params.update_from_generation_config({}, END_OF_TURN)
         self.scheduler.add_request(request)
         self.chunks = []
         return request
@@ -104,10 +107,7 @@ class Server:
 
     def evict_spare_blocks(self):
         """What a full pool does between two requests."""
-        blocks = self.pool.blocks
-        self.pool.evict_blocks(
-            {b.block_id for b in blocks if b.claim and b.claim.is_spare}
-        )
+        self.pool.evict_blocks({b.block_id for b in self.pool.blocks if b.is_spare})
 
     def serve_others(self, num_blocks):
         """One-off prompts, whose full attention takes that many blocks."""

@@ -1,38 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 # SPDX-FileCopyrightText: Copyright contributors to the vLLM project
-"""The adaptive retention policy: what it adds, its bound, and what it gives up."""
+"""The adaptive resume policy on the real scheduler."""
 
 import pytest
 
-from tests.v1.core.prefix_cache.resume_utils import Server, text
+from tests.v1.core.prefix_cache.resume_utils import END_OF_TURN, Server, text
 from vllm.multimodal.inputs import PlaceholderRange
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 
 pytestmark = pytest.mark.cpu_test
-
-
-def _num_extra_blocks(server):
-    from vllm.v1.core.retention.points import Kind
-
-    claims = (block.claim for block in server.pool.blocks if block.claim)
-    return sum(not claim.is_spare and claim.kind < Kind.PROMPT for claim in claims)
-
-
-def _lose_hits(server):
-    """Prompts come back only after the LRU has turned over."""
-    for seed in range(5000, 5003):
-        server.serve(text(4000, seed))
-        server.serve_others(server.pool.num_gpu_blocks)
-        assert server.serve(text(4000, seed)) == 0
-
-
-def _keeps_first_turn(server, seed, is_replayed=False):
-    """Whether a conversation's first turn still hits after its second."""
-    server.serve(text(300, seed))
-    server.serve(text(600, seed))
-    server.evict_spare_blocks()
-    hit = server.serve if is_replayed else server.lookup
-    return hit(text(300, seed)) == 256
 
 
 @pytest.mark.parametrize("policy, hit", [("adaptive", 1280), ("fixed", 896)])
@@ -50,71 +26,88 @@ def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix():
     assert server.lookup(text(1020) + text(50, seed=2)) == 896
 
 
-@pytest.mark.parametrize("allows_spare_blocks, hit", [(True, 512), (False, 0)])
-def test_shared_prefix_hits_at_once_while_there_is_room(allows_spare_blocks, hit):
-    server = Server("swa", allows_spare_blocks=allows_spare_blocks)
-    server.serve(text(512) + text(1000, seed=2))
-    assert server.serve(text(512) + text(1000, seed=3)) == hit
-    server.evict_spare_blocks()
-    assert server.lookup(text(512) + text(1000, seed=4)) == 512
+@pytest.mark.parametrize("kind", ["swa", "mamba"])
+def test_a_system_prompt_hits_from_its_second_user(kind):
+    server, system = Server(kind, unit=16), [*text(599), END_OF_TURN]
+    server.fill()
+    assert server.serve(system + text(700, seed=2)) == 0
+    server.serve_others(10)
+    assert server.serve(system + text(700, seed=3)) == 592
+    server.serve_others(100)
+    assert server.serve(system + text(700, seed=4)) >= 512
 
 
 @pytest.mark.parametrize("share", [0, 0.05, 0.2])
 @pytest.mark.parametrize("kind", ["swa", "mamba"])
-def test_extra_points_fill_their_share_and_no_more(kind, share):
-    server = Server(kind, unit=16, num_blocks=201, prefix_cache_extra_share=share)
-    counts = []
+def test_added_points_that_nothing_hits_fill_their_share_and_no_more(kind, share):
+    server = Server(kind, unit=16, prefix_cache_extra_share=share)
     for seed in range(2, 40):
         server.serve(text(200, seed))
-        counts.append(_num_extra_blocks(server))
-    assert share * 200 - 2 <= max(counts) <= share * 200
+    server.evict_spare_blocks()
+    ends = [block.block_hash_num_tokens for block in server.pool.blocks]
+    assert ends.count(192) == share * 200
 
 
-def test_superseded_points_stay_until_hits_are_lost():
-    server = Server("swa")
+@pytest.mark.parametrize("kind", ["swa", "mamba"])
+def test_more_chats_than_the_share_holds_resume_to_the_unit(kind):
+    server = Server(kind, unit=16, prefix_cache_extra_share=0.02)
     server.fill()
-    assert all(_keeps_first_turn(server, seed) for seed in range(2, 20))
-    _lose_hits(server)
-    assert not _keeps_first_turn(server, 20)
-    assert server.lookup(text(600, 20)) == 512
+    for length in (161, 177, 193):
+        hits = [server.serve(text(length, seed)) for seed in range(2, 14)]
+    assert hits == [176] * 12
 
 
-def test_superseded_points_stay_once_requests_return_to_them():
+@pytest.mark.parametrize("policy", ["adaptive", "fixed"])
+def test_earlier_turns_give_way_when_that_saves_hits(policy):
+    """The pool holds the chats, but not with each turn's window."""
+    server = Server("swa", num_blocks=135, prefix_cache_resume_policy=policy)
+    for start in (130, 770, 1410):
+        hits = []
+        for seed in range(2, 12):
+            hits.append(server.serve(text(start, seed)))
+            for length in range(start + 128, start + 640, 128):
+                server.serve(text(length, seed))
+    assert hits.count(1280) >= 5 if policy == "adaptive" else not any(hits)
+
+
+def test_misses_that_no_room_would_save_cost_no_earlier_turn():
     server = Server("swa")
-    _lose_hits(server)
-    kept = [_keeps_first_turn(server, seed) for seed in range(2, 20)]
-    assert not kept[-1]
-    kept = [_keeps_first_turn(server, seed, is_replayed=True) for seed in range(20, 26)]
-    assert kept[-3:] == [True] * 3
+    for seed in [*range(100, 110)] * 3:
+        assert server.serve(text(4000, seed)) == 0
+    for length in (300, 600, 900):
+        server.serve(text(length))
+    server.evict_spare_blocks()
+    assert server.lookup(text(300)) == 256
 
 
-def test_unused_tips_lose_their_share_and_their_stop_when_hits_are_lost():
+def test_a_hit_on_an_added_point_renews_the_page_below_it():
     server = Server("mamba", unit=16)
-    server.serve(text(500, seed=2))
-    assert server.chunks == [384, 112, 4]
-    _lose_hits(server)
-    server.serve(text(500, seed=3))
-    assert server.chunks == [384, 116]
+    for seed in range(2, 12):
+        server.serve(text(336) + text(400, seed))
+        server.serve_others(50)
+    assert server.lookup(text(336) + text(50, seed=20)) == 336
+    assert server.lookup(text(300) + text(50, seed=20)) == 256
 
 
-def test_a_tip_that_is_a_prompts_only_state_is_not_extra():
+def test_a_prompts_only_state_is_not_an_added_point():
     server = Server("mamba", unit=16, exports=True, prefix_cache_extra_share=0)
     server.serve(text(500))
     server.evict_spare_blocks()
     assert (server.chunks, server.lookup(text(500))) == ([500], 496)
 
 
-def test_a_tip_does_not_keep_old_mamba_states_from_being_superseded():
-    server = Server("mamba", unit=16)
-    prompts = [text(400 * turn) for turn in range(1, 5)]
+@pytest.mark.parametrize("first, hit", [(200, 0), (1000, 896)])
+def test_mamba_keeps_one_earlier_state_and_that_of_a_long_first_turn(first, hit):
+    server = Server("mamba", unit=16, prefix_cache_extra_share=0)
+    prompts = [text(first + 400 * turn) for turn in range(4)]
     for prompt in prompts:
         server.serve(prompt)
     server.evict_spare_blocks()
-    server.pool.get_new_blocks(server.pool.get_num_uncached_free_blocks(200) + 2)
-    assert [server.lookup(prompt) for prompt in prompts] == [0, 0, 1152, 1584]
+    hits = [server.lookup(prompt) for prompt in prompts[:3]]
+    assert hits == [hit, hit, (first + 800) // 128 * 128]
 
 
-def test_mamba_stops_before_the_tip_only_after_a_request_would_have_hit_there():
+def test_mamba_stops_before_the_end_only_after_a_request_would_have_hit_there():
     server = Server("mamba")
     hits, chunks = [], []
     for seed in (2, 3):
@@ -133,42 +126,14 @@ def test_mamba_stops_at_a_branch_only_after_a_request_would_have_hit_there():
     assert hits == [[0, 0, 256, 336], [0, 0, 336, 336]]
 
 
-def test_a_running_requests_point_outlasts_the_lru_once_hits_are_lost():
-    server = Server("swa")
-    _lose_hits(server)
-    running = server.add(text(1000), max_tokens=1000)
-    for _ in range(300):
-        server.step()
-    server.fill()
-    assert not running.is_finished()
-    assert server.lookup(text(1000)) == 896
-
-
-def test_a_resumed_request_keys_nothing_that_its_step_has_yet_to_write():
-    server = Server("swa", unit=16)
-    reply = text(100, seed=0)
-    request = server.add(text(130), max_tokens=200)
-    while request.num_output_tokens < len(reply):
-        server.step()
-    server.scheduler.running.remove(request)
-    server.scheduler._preempt_request(request, 0)
-    server.manager.reset_prefix_cache()
-    request.shared_prefix_boundary = 208
-    for num_tokens in (144, 80):
-        server.manager.new_step_starts()
-        server.manager.allocate_slots(request, num_tokens)
-        request.num_computed_tokens += num_tokens
-    sibling = server.add(text(130) + reply)
-    assert server.manager.get_computed_blocks(sibling)[1] <= 144
-
-
-def test_a_miss_where_no_state_was_ever_kept_is_no_loss():
+def test_an_export_gets_a_stop_below_it_only_after_a_request_would_have_hit_there():
     server = Server("mamba", unit=16, exports=True)
-    server.fill()
-    server.serve(text(500))
-    server.serve_others(10)
-    assert server.serve(text(450) + text(200, seed=2)) == 0
-    assert vars(server.manager.retention_policy)["history"].ledger.lost == 0
+    hits, chunks = [], []
+    for seed in (2, 3):
+        server.serve(text(500, seed))
+        chunks.append(server.chunks)
+        hits.append(server.serve(text(400, seed) + text(100)))
+    assert (chunks, hits) == ([[500], [384, 116]], [0, 384])
 
 
 @pytest.mark.parametrize("offset, chunks", [(500, [576, 64, 2]), (560, [640, 2])])
@@ -181,69 +146,16 @@ def test_mamba_does_not_stop_inside_an_image(offset, chunks):
     server.serve(text(514))
     server.serve(text(510) + text(40, seed=2))
 
-    request = server.add(text(642, seed=3), mm_positions=[PlaceholderRange(offset, 40)])
+    server.add(text(642, seed=3), mm_positions=[PlaceholderRange(offset, 40)])
     for _ in chunks:
         server.step()
-    assert (request.resume_points[0], server.chunks) == (576, chunks)
+    assert server.chunks == chunks
 
 
-def test_a_lone_windows_shared_prefix_is_an_extra_point():
-    server = Server("swa", has_full_attention=False, prefix_cache_extra_share=0)
-    server.serve(text(512) + text(1000, seed=2))
-    assert server.serve(text(512) + text(1000, seed=3)) == 512
-    server.evict_spare_blocks()
-    assert server.lookup(text(512) + text(1000, seed=4)) == 0
-
-
-def test_an_extra_point_does_not_renew_an_earlier_turns_blocks():
-    """The second turn's slack needs a block of the first's window."""
-
-    def age_of_first_window(**settings):
-        server = Server("swa", prefix_cache_extra_share=0, **settings)
-        first = server.add(text(300))
-        server.step()
-        server.serve(text(200, seed=2))
-        (block,) = server.pool.get_cached_block(first.block_hashes[1], [1]) or []
-        server.serve(text(400))
-        server.serve(text(200, seed=3))
-        server.serve(text(420))
-        server.evict_spare_blocks()
-        queue = server.pool.free_block_queue.get_all_free_blocks()
-        return sum(b.block_hash is not None for b in queue[queue.index(block) :])
-
-    fixed = age_of_first_window(prefix_cache_resume_policy="fixed")
-    assert age_of_first_window() == fixed
-
-
-def test_an_exported_tip_gets_a_stop_below_it_once_a_request_would_have_hit_there():
-    server = Server("mamba", unit=16, exports=True)
-    hits, chunks = [], []
-    for seed in (2, 3):
-        server.serve(text(500, seed))
-        chunks.append(server.chunks)
-        hits.append(server.serve(text(400, seed) + text(100)))
-    assert (chunks, hits) == ([[500], [384, 112, 4]], [0, 384])
-
-
-def test_a_tip_that_needs_no_unit_gets_no_second_state():
-    server = Server("mamba", unit=64, exports=True, attention_block_size=64)
-    server.serve(text(500))
-    server.serve(text(400) + text(100, seed=2))
-    server.serve(text(500, seed=3))
-    assert server.chunks == [500]
-
-
-def test_a_next_turn_that_hits_only_a_system_prompt_makes_it_a_junction():
-    server = Server("swa")
-    _lose_hits(server)
-    assert not [_keeps_first_turn(server, seed) for seed in range(12, 40)][-1]
-    first = text(256) + text(500, seed=8)
-    request = server.add(first)
-    while not request.is_finished():
-        server.step()
-    (block,) = server.pool.get_cached_block(request.block_hashes[2], [0]) or []
-    server.pool.evict_blocks({block.block_id})
-    server.evict_spare_blocks()
-    server.serve(first + text(300, seed=9))
-    server.evict_spare_blocks()
-    assert server.lookup(text(256) + text(100, seed=10)) == 256
+def test_a_reset_forgets_what_was_learned():
+    server = Server("mamba")
+    server.serve(text(514))
+    server.serve(text(510) + text(40, seed=2))
+    assert server.manager.reset_prefix_cache()
+    server.serve(text(514, seed=3))
+    assert server.chunks == [512, 2]

@@ -3,39 +3,59 @@
 """What the core offers a `RetentionPolicy`."""
 
 import pytest
-import torch
 
-from tests.v1.core.test_prefix_caching import make_kv_cache_manager, make_request
-from tests.v1.core.utils import new_kv_cache_group
-from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
+from tests.v1.core.prefix_cache.resume_utils import Server, text
+from vllm.v1.core.retention_policy import RetentionPolicy, Stops
 
 pytestmark = pytest.mark.cpu_test
 
 
-@pytest.mark.parametrize("is_claimed, hit", [(False, 0), (True, 16)])
-def test_a_point_outlasts_spare_blocks_only_once_it_is_claimed(is_claimed, hit):
-    kv_cache_utils.init_none_hash(sha256)
-    spec = AttentionSpec(block_size=8, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    window = SlidingWindowManager.layer_config(spec, sliding_window=8)
-    groups = [new_kv_cache_group(["full"], spec), new_kv_cache_group(["swa"], window)]
-    config = KVCacheConfig(32, [], groups, prefix_cache_retention_interval=0)
-    manager = make_kv_cache_manager(config, max_model_len=64, hash_block_size=8)
-    request = make_request("first", list(range(49)), 8, sha256)
-    manager.allocate_slots(request, 49)
+class OnePoint(RetentionPolicy):
+    """Caches one position of every prompt."""
 
-    swa = manager.coordinator.single_type_managers[1]
-    point = swa.cache_resume_blocks(request, 16, [1])
-    manager.free(request)
-    fork = make_request("fork", [*range(16), 0], 8, sha256)
-    assert manager.get_num_cached_tokens(fork) == 16
+    def __init__(self, server, position):
+        self.managers = server.manager.coordinator.single_type_managers
+        self.position = position
 
-    pool = manager.block_pool
-    if is_claimed:
-        point[0].claim = kv_cache_utils.BlockClaim()
-        pool.requeue_blocks(point)
-    pool.get_new_blocks(pool.get_num_free_blocks() - 7 - is_claimed)
-    assert manager.get_num_cached_tokens(fork) == hit
-    assert pool.num_evictions == 0
+    def get_stops(self, request, num_computed_tokens):
+        return Stops([self.position])
+
+    def on_cached(self, request, num_tokens):
+        if request.num_computed_tokens < self.position <= num_tokens:
+            for manager in self.managers:
+                manager.cache_resume_point(request, self.position)
+
+
+@pytest.mark.parametrize("position", [256, 336])
+@pytest.mark.parametrize("kind", ["swa", "mamba"])
+def test_a_policy_adds_a_point(kind, position):
+    def hit(make_policy):
+        server = Server(kind, unit=16)
+        server.manager.retention_policy = make_policy(server)
+        server.serve(text(position + 400))
+        return server.lookup(text(position) + text(20, seed=3))
+
+    assert hit(lambda server: RetentionPolicy()) == 0
+    assert hit(lambda server: OnePoint(server, position)) == position
+
+
+@pytest.mark.parametrize("needless, chunks", [(None, [384, 112, 4]), (496, [384, 116])])
+def test_a_policy_can_do_without_the_stop_at_a_prompts_end(needless, chunks):
+    server, policy = Server("mamba", unit=16), RetentionPolicy()
+    vars(policy)["get_stops"] = lambda *args: Stops(needless=needless)
+    server.manager.retention_policy = policy
+    server.serve(text(500))
+    assert server.chunks == chunks
+
+
+@pytest.mark.parametrize("keeps_window", [False, True])
+def test_a_reply_can_hold_the_window_of_its_last_boundary(keeps_window):
+    server = Server("swa")
+    server.manager.retention_policy = RetentionPolicy()
+    window = server.manager.coordinator.single_type_managers[1]
+    window.keeps_reply_window = keeps_window
+    request = server.add(text(200), max_tokens=200)
+    while request.num_computed_tokens < 384:
+        server.step()
+    # The last step began at 383, whose window starts at 256.
+    assert window.req_to_blocks[request.request_id][1].is_null != keeps_window

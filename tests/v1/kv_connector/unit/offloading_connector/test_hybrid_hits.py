@@ -117,7 +117,6 @@ class Engine:
             kv_cache_groups=groups,
             prefix_cache_resume_policy=policy,
             prefix_cache_extra_share=share,
-            allows_spare_blocks=False,
             prefix_cache_retention_interval=(
                 config.cache_config.prefix_cache_retention_interval
             ),
@@ -268,12 +267,12 @@ def test_partial_tail_needs_its_whole_window():
     assert engine.serve(range(43)) == 32
 
 
-@pytest.mark.parametrize("policy, hit", [("adaptive", 128), ("fixed", 0)])
+@pytest.mark.parametrize("policy, hit", [("adaptive", 1024), ("fixed", 0)])
 def test_tier_gets_the_points_of_the_policy(policy: str, hit: int):
     """The next turn replaces the tokens that end the prompt's last block."""
     engine = Engine([layer("full", 64), layer("swa", 16, 20)], policy=policy)
-    engine.serve(range(194))
-    assert engine.serve([*range(190), *[0] * 50]) == hit
+    engine.serve(range(1090))
+    assert engine.serve([*range(1086), *[0] * 50]) == hit
 
 
 def chat(name: int, length: int) -> range:
@@ -281,9 +280,9 @@ def chat(name: int, length: int) -> range:
 
 
 def test_next_turn_frees_the_room_of_a_partial_tail():
-    """Each turn adds only a tail of two chunks, and the tier has room for three."""
+    """Each turn adds only a tail of two chunks, and the share has room for two."""
     layers = [layer("full", 32), layer("mamba", 32)]
-    engine = Engine(layers, num_chunks=12, share=0.5, prefix_match_unit=2)
+    engine = Engine(layers, num_chunks=16, share=0.25, prefix_match_unit=2)
     engine.serve(chat(0, 65))
     for length in range(67, 96, 2):
         assert engine.serve(chat(1, length)) == (length - 3 if length > 67 else 0)
