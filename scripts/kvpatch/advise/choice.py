@@ -97,8 +97,8 @@ def second_round(rows: Sequence[Row], has_resume_policy: bool) -> list[Variant]:
     for row in rows:
         wins = row.prefill_tokens * (1 + WORTHWHILE) < chosen.prefill_tokens
         if wins and row.variant.dense:
-            variants.append(replace(chosen.variant, dense=True))
-            variants += [Variant(True, dense=True), Variant(False, unit, dense=True)]
+            variants.append(Variant(True, dense=True))
+            variants += [Variant(patched, unit, dense=True) for patched in (True, False)]
         elif wins and has_resume_policy:
             variants.append(Variant(True, fixed_policy=True))
     tried = {row.variant for row in rows}

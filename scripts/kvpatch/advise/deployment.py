@@ -204,7 +204,10 @@ class Deployment:
         config = make_config(layout, self.config)
         config.kv_transfer_config = self.args.kv_transfer_config
         lower = vllm("v1.core.mamba_unit_blocks").lower_mamba_blocks
-        return lower(config, groups or groups_of(layout)) is None
+        try:
+            return lower(config, groups or groups_of(layout)) is None
+        except ImportError:  # Only vLLM's own connectors are known to do without.
+            return True
 
     def _block_bytes(self) -> int:
         """On one rank, of all pipeline stages together."""

@@ -1,5 +1,6 @@
 """Full-size models' caches, from vLLM's own code, and the command as users run it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -207,3 +208,22 @@ def test_the_retention_variable_fills_in_a_layout_and_reaches_no_replay(
 ):
     text = f"swa block=16 window=32; {given}"
     assert on_a_side(retention_without_the_flag, text) == (retention, None)
+
+
+def hit_beside(connector):
+    flags = ["--kv-transfer-config", json.dumps({"kv_role": "kv_both"} | connector)]
+    layout = description.load("full block=832; mamba block=832")
+    return hits_after_a_reply(Model(None, flags, description=layout))[0]
+
+
+@pytest.mark.patch("offload-unit-blocks")
+@pytest.mark.parametrize(
+    ("connector", "hit"),
+    [
+        ({"kv_connector": "OffloadingConnector"}, 1472),
+        ({"kv_connector": "ExampleConnector"}, 960),
+        ({"kv_connector": "Mine", "kv_connector_module_path": "not_installed"}, 960),
+    ],
+)
+def test_a_connector_may_keep_mambas_page(on_a_side, connector, hit):
+    assert on_a_side(hit_beside, connector) == hit

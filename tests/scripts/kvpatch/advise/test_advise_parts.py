@@ -216,8 +216,9 @@ def test_a_flag_that_gains_less_than_the_rule_asks_is_not_advised():
     )
 
 
-def test_a_setting_that_wins_on_stock_is_tried_on_the_series():
-    found = [*rows(u16=(990, 8)), Row(Variant(False, dense=True), 800, 400, 1)]
+@pytest.mark.parametrize("median", [8, 399], ids=["unit-pays", "unit-does-not"])
+def test_a_setting_that_wins_on_stock_is_tried_on_the_series(median):
+    found = [*rows(u16=(995, median)), Row(Variant(False, dense=True), 800, 400, 1)]
     assert set(choice.second_round(found, has_resume_policy=True)) == {
         Variant(False, 16),
         Variant(False, 16, dense=True),

@@ -12,6 +12,7 @@ from kvpatch.sim.connectors import cpu_offload
 from kvpatch.traffic.calls import Call, Workload
 from kvpatch.traffic.replay import Replayer, tokens_of
 
+pytestmark = pytest.mark.needs_vllm
 LAYOUTS = [
     "full block=64; swa block=32 window=100 count=2; unit=16 async_scheduling=true",
     "full block=128; swa block=128 window=200; retention=dense",
