@@ -15,6 +15,11 @@ def mooncake(module: str) -> Any:
     return vllm(f"{name}.{module}")
 
 
+def nixl() -> dict[str, Any]:
+    """Return Simulator's arguments for NIXL, whose scheduler side opens no port."""
+    return {"connector": vllm(f"{_PACKAGE}.nixl").NixlConnector}
+
+
 def transfer_config(
     connector: type, connector_settings: dict[str, Any] | None
 ) -> dict[str, Any]:
@@ -94,3 +99,16 @@ def simple_offload(num_blocks: int, lazy: bool = False) -> dict[str, Any]:
             "lazy_offload": lazy,
         },
     }
+
+
+def simple_offload_report(jobs: Any, earlier: Any) -> Any:
+    """Return what the worker says when a step's loads and an `earlier` step's stores
+    are done, or None if `jobs` is not simple CPU offload's metadata."""
+    module = vllm("v1.simple_kv_offload.metadata")
+    if not isinstance(jobs, module.SimpleCPUOffloadMetadata):
+        return None
+    stored = {earlier.store_event: 1} if earlier and earlier.store_gpu_blocks else {}
+    return vllm("v1.outputs").KVConnectorOutput(
+        finished_recving=set(jobs.load_event_to_reqs.get(jobs.load_event, ())),
+        kv_connector_worker_meta=module.SimpleCPUOffloadWorkerMetadata(stored),
+    )

@@ -9,7 +9,12 @@ from typing import Any, Protocol
 
 from kvpatch.sim.capabilities import as_built, cache_utils, traits, vllm
 from kvpatch.sim.config import make_config
-from kvpatch.sim.connectors import offload_report, offloads, transfer_config
+from kvpatch.sim.connectors import (
+    offload_report,
+    offloads,
+    simple_offload_report,
+    transfer_config,
+)
 from kvpatch.sim.layers import groups_of
 from kvpatch.sim.layout import Layout
 from kvpatch.sim.startup import Plan, make_scheduler, plan_pool
@@ -53,7 +58,7 @@ def step_result(sampled: dict[str, list[int]], connector_output: Any = None) -> 
 class NullWorker:
     """Computes nothing. It accepts half of the drafts, rounded up.
 
-    Of OffloadingConnector's jobs, it ends a load in the same step and a store in the
+    Of either CPU tier's jobs, it ends a load in the same step and a store in the
     next, which is the soonest that vLLM's worker can.
     """
 
@@ -66,6 +71,7 @@ class NullWorker:
         self.blocks_stored = 0
         self._offloads = offloads(simulator.scheduler)
         self._stores: dict[int, Any] = {}
+        self._last_jobs: Any = None
 
     def _transfer(self, jobs: Any) -> Any:
         loads, stores, self._stores = jobs.load_jobs, self._stores, jobs.store_jobs
@@ -79,9 +85,13 @@ class NullWorker:
             samples = not self._requests[name].is_prefill_chunk
             count = samples * (1 + (len(drafts.get(name, ())) + 1) // 2)
             sampled[name] = [self.reply_tokens.get(name, REPLY_TOKEN)] * count
+        jobs = output.kv_connector_metadata
+        if jobs is None:
+            return step_result(sampled)
         if self._offloads:
-            return step_result(sampled, self._transfer(output.kv_connector_metadata))
-        return step_result(sampled)
+            return step_result(sampled, self._transfer(jobs))
+        earlier, self._last_jobs = self._last_jobs, jobs
+        return step_result(sampled, simple_offload_report(jobs, earlier))
 
 
 @functools.cache

@@ -1,12 +1,8 @@
-"""What the real store connectors' scheduler side decides, without their transports."""
+"""What the scheduler side of Mooncake's store decides, without its transport."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
-
-from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
 from kvpatch.sim.capabilities import parameters
 from kvpatch.sim.connectors import mooncake
@@ -83,30 +79,3 @@ class MooncakeIndex:
         result, _ = cls._longest_hit(worker, num_tokens, limit, self._hashes, exists)
         tails = {tail.group_id: tail.num_tokens for tail in result.tail_key_boundaries}
         return result.hit_length, tails
-
-
-@dataclasses.dataclass
-class Transfers:
-    """One step's simple_kv_offload copies, as (GPU block, CPU block) pairs."""
-
-    loads: list[tuple[int, int]]
-    stores: list[tuple[int, int]]
-    completion: Any
-    """What the worker reports when all of them are done."""
-
-
-def offload_transfers(output: Any) -> Transfers:
-    meta = output.kv_connector_metadata
-    stored = {meta.store_event: 1} if meta.store_gpu_blocks else {}
-    return Transfers(
-        list(zip(meta.load_gpu_blocks, meta.load_cpu_blocks, strict=True)),
-        list(zip(meta.store_gpu_blocks, meta.store_cpu_blocks, strict=True)),
-        KVConnectorOutput(
-            finished_recving=set(meta.load_event_to_reqs.get(meta.load_event, ())),
-            kv_connector_worker_meta=SimpleCPUOffloadWorkerMetadata(stored),
-        ),
-    )
-
-
-def has_pending_stores(scheduler: Any) -> bool:
-    return scheduler.connector.scheduler_manager.has_pending_stores()

@@ -17,6 +17,7 @@ EVERY_RELEASE = {
     "bidirectional-image-split",
     "connector-refused-load",
     "pass-over-waiting-copy",
+    "smallest-pool-fits",
 }
 OLDER_RELEASES = {
     "0.30.0": {"partial-hit-stall"},
@@ -24,11 +25,11 @@ OLDER_RELEASES = {
     "0.28.0": {
         "clipped-spec-padding",
         "deferred-free-preemption",
+        "no-room-deadlock",
         "parked-load-priority",
         "partial-hit-checkpoints",
         "partial-hit-stall",
         "small-budget-stall",
-        "smallest-pool-fits",
     },
 }
 

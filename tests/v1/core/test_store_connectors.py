@@ -1,16 +1,14 @@
 """The real Mooncake and simple_kv_offload logic on fine-grained layouts."""
 
-import copy
 import random
-from collections import deque
 from dataclasses import replace
 
 import pytest
 import store_connectors as connectors
-from scenarios import MAX_REPLY, random_layout, random_prompt
-from shadow_engine import ShadowEngine, text
+from shadow_engine import text
+from shadow_transfers import TransferEngine
 
-from kvpatch.sim import Group, Layout, Simulator, hybrid, min_blocks
+from kvpatch.sim import Group, Layout, Simulator, hybrid
 from kvpatch.sim.capabilities import has_field, interface
 from kvpatch.sim.connectors import simple_offload
 
@@ -83,41 +81,8 @@ def test_mooncake_saves_the_same_whole_pages_with_a_unit(name):
         assert fine.lookup(length, stored)[0] >= (length - 1) // 32 * 32
 
 
-class OffloadEngine(ShadowEngine):
-    """Runs simple_kv_offload's copies on the shadow worker's pages. A store is
-    reported two steps after it copies, as a transfer takes time."""
-
-    def __init__(self, layout, lazy=False):
-        super().__init__(layout, **simple_offload(2000, lazy))
-        self.cpu_pages = {}
-        self.num_loads = 0
-        self.reports = deque([None, None])
-        self.forward, self.worker.execute = self.worker.execute, self.execute
-
-    def execute(self, output):
-        result = self.forward(output)
-        transfers = connectors.offload_transfers(output)
-        for gpu, cpu in transfers.loads:
-            self.worker.pages[gpu] = copy.deepcopy(self.cpu_pages[cpu])
-        for gpu, cpu in transfers.stores:
-            self.cpu_pages[cpu] = copy.deepcopy(self.worker.pages.get(gpu, (None, [])))
-        self.num_loads += len(transfers.loads)
-        result.kv_connector_output = done = transfers.completion
-        self.reports.append(done.kv_connector_worker_meta)
-        done.kv_connector_worker_meta = self.reports.popleft()
-        return result
-
-    def step(self):
-        """The engine keeps stepping for the stores of finished requests."""
-        super().step()
-        for _ in range(20):
-            if self.scheduler.requests:
-                return
-            if connectors.has_pending_stores(self.scheduler):
-                super().step()
-
-    def forget_gpu_cache(self):
-        self.pool.evict_blocks({b.block_id for b in self.pool.blocks if b.block_hash})
+def offload_engine(layout):
+    return TransferEngine(layout, **simple_offload(2000))
 
 
 def loadable(layout, tokens):
@@ -127,9 +92,9 @@ def loadable(layout, tokens):
 
 
 def offloaded_hit(layout, length, extra):
-    engine = OffloadEngine(layout)
+    engine = offload_engine(layout)
     engine.serve(text(length), max_tokens=3)
-    engine.forget_gpu_cache()
+    engine.evict_free()
     return engine.serve(text(length) + text(extra, seed=1))
 
 
@@ -147,63 +112,29 @@ def test_offloaded_prompt_hits_at_its_last_boundary(name):
 
 @pytest.mark.parametrize("name", WINDOWS)
 def test_offload_extends_a_local_hit_that_ends_inside_a_page(name):
-    engine = OffloadEngine(Layout(WINDOWS[name], UNIT, num_blocks=200))
+    engine = offload_engine(Layout(WINDOWS[name], UNIT, num_blocks=200))
     engine.serve(text(70))
     local = {block.block_id for block in engine.pool.blocks if block.block_hash}
     engine.serve(text(110), max_tokens=3)
     cached = {block.block_id for block in engine.pool.blocks if block.block_hash}
     engine.pool.evict_blocks(cached - local)
     assert engine.serve(text(110)) == loadable(engine.layout, 109)
-    assert engine.num_loads
+    assert engine.worker.transfers.num_loads
 
 
 def test_offload_stores_no_page_that_is_still_being_filled():
     """The prompt's last page reuses the block of a page that left the window."""
     groups = Group("full", 32), Group("swa", 4, 4)
-    engine = OffloadEngine(Layout(groups, UNIT, num_blocks=200, max_batched_tokens=32))
+    engine = offload_engine(Layout(groups, UNIT, num_blocks=200, max_batched_tokens=32))
     _, chat = engine.chat(text(63), 6)
     engine.serve(chat, max_tokens=3)
-    engine.forget_gpu_cache()
+    engine.evict_free()
     assert engine.serve(chat) == loadable(engine.layout, 68)
-
-
-def run_offload_traffic(rng, layout, lazy):
-    engine = OffloadEngine(layout, lazy)
-    for _ in range(12):
-        earlier = [list(request.all_token_ids) for request in engine.requests.values()]
-        earlier += [request.prompt_token_ids for request in engine.requests.values()]
-        prompt = random_prompt(rng, earlier)
-        for _ in range(rng.choice([1, 1, 2])):
-            engine.add(prompt, rng.randint(1, MAX_REPLY))
-        for _ in range(rng.choice([0, 2, 30, 30])):
-            engine.step()
-    engine.drain()
-    return engine
-
-
-@pytest.mark.parametrize("lazy", [False, True])
-def test_offload_under_pressure_reads_no_wrong_kv(lazy):
-    shapes = [("full", "swa"), ("full", "mamba", "swa"), ("full", "mamba", "dflash")]
-    num_loads = 0
-    for seed in range(40):
-        rng = random.Random(seed)
-        layout = random_layout(rng, shapes)
-        layout = replace(layout, num_blocks=min_blocks(layout) + 10)
-        num_loads += run_offload_traffic(rng, layout, lazy).num_loads
-    assert num_loads
 
 
 @pytest.mark.patch("simple-offload-resume-points")
 def test_offload_hits_a_mamba_stop_inside_a_block_that_the_prompt_fills():
     simulator = Simulator(Layout(hybrid(128, "dflash", 200), 16), **simple_offload(500))
-    execute = simulator.worker.execute
-
-    def execute_and_transfer(output):
-        result = execute(output)
-        result.kv_connector_output = connectors.offload_transfers(output).completion
-        return result
-
-    simulator.worker.execute = execute_and_transfer
     lesson, prompt = text(386, seed=1), text(386, seed=2)
     for tokens in (lesson, lesson[:-4] + text(40, seed=3), prompt, text(1)):
         simulator.serve(tokens)

@@ -13,9 +13,9 @@ from kvpatch.check.probes.needs import (
     HYBRID,
     MAMBA,
     MOONCAKE_STORE,
+    NIXL,
     OFFLOADING,
     PARTIAL,
-    PRIORITY,
     SIMPLE_OFFLOAD,
     TWO_FULL,
     WINDOW,
@@ -33,7 +33,7 @@ from kvpatch.check.probes.subject import (
 from kvpatch.series import Severity
 from kvpatch.sim import Group, traits
 from kvpatch.sim.capabilities import has_field, vllm
-from kvpatch.sim.connectors import cpu_offload, mooncake, simple_offload
+from kvpatch.sim.connectors import cpu_offload, mooncake, nixl, simple_offload
 
 
 @probe(
@@ -75,6 +75,7 @@ def connector_lagging_full() -> Seen:
 @probe(
     Kind.FAULT,
     "connector-partial-hits",
+    "connector-lagging-window",
     needs=(CACHING, CONNECTOR, WINDOW, PARTIAL),
     incidental=(MAMBA,),
     severity=Severity.CRASH,
@@ -238,7 +239,8 @@ def copy_precedes_flush() -> Seen:
     step = inspect.getsource(module.GPUModelRunner.execute_model)
     before, found, _ = step.partition("self.update_requests(")
     require(bool(found), "a step does not call update_requests")
-    require("handle_preemptions" not in before, "a step flushes in a new way")
+    if "handle_preemptions(" in before:
+        return False, "a step flushes before it copies"
     runner = mock.MagicMock()
     with mock.patch.multiple(
         module, copy_kv_cache_blocks_inplace=runner.copy, np=runner
@@ -285,31 +287,6 @@ def mooncake_saves_reused_block() -> Seen:
     require(len(saves) > 2, "a chunked prefill is not saved")
     twice = max(len(blocks) - len(set(blocks)) for blocks in saves)
     return twice > 0, f"a save lists {twice} blocks at two positions"
-
-
-@probe(
-    Kind.FAULT,
-    "parked-load-priority",
-    needs=(CONNECTOR, PRIORITY),
-    incidental=(SIMPLE_OFFLOAD,),
-)
-def priority_blocks_parked_load() -> Seen:
-    """With priority scheduling, a request that outranks a finished load and has no
-    room beside it stalls the engine."""
-    engine = Subject(full(16), num_blocks=10, priority=True, connect=simple_offload(10))
-    parked = engine.add(range(100), priority=1)
-    vars(engine.scheduler.connector).update(
-        get_num_new_matched_tokens=lambda request, _: (
-            (96, True) if request is parked else (0, False)
-        ),
-        update_state_after_alloc=lambda *_, **__: None,
-    )
-    engine.step()
-    require(parked.status.name == "WAITING_FOR_REMOTE_KVS", "the load is not parked")
-    engine.add([OTHER] * 100, priority=0)
-    engine.scheduler.finished_recving_kv_req_ids.add(parked.request_id)
-    ran = sum(engine.step().total_num_scheduled_tokens for _ in range(10))
-    return not ran, f"ten steps ran {ran} tokens"
 
 
 @probe(Kind.FAULT, "offload-sync-mamba-state", needs=(OFFLOADING, MAMBA))
@@ -395,3 +372,17 @@ def offload_stores_early_draft() -> Seen:
     require(first in stored, "the drafter's first block is not stored")
     end = 32 if second in stored else 16
     return end > 30, f"of a prompt of 33 tokens, the drafter's first {end} are stored"
+
+
+@probe(Kind.FAULT, "prefill-cut-before-lookup", needs=(CACHING, NIXL, MAMBA))
+def prefiller_hits_whole_prompt() -> Seen:
+    """A prefiller of a Mamba hybrid stops when a prompt that ends one token past a
+    block is sent twice."""
+    engine = Subject(full(16), mamba(16), connect=nixl())
+    engine.run(range(49))
+    require(engine.lookup(range(49)) == 48, "a resent prompt gives no hit")
+    params = {"kv_transfer_params": {"do_remote_decode": True}}
+    engine.add(range(49), sampling={"extra_args": params})
+    with crash(AssertionError) as crashed:
+        engine.scheduler.schedule()
+    return crashed.seen

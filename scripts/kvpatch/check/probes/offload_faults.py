@@ -103,3 +103,23 @@ def event_tokens_unmatched() -> Seen:
     require(bool(stored), "no block is announced")
     bad = sum(len(e.token_ids) != e.block_size * len(e.block_hashes) for e in stored)
     return bad > 0, f"{bad} of {len(stored)} events can't be read"
+
+
+@probe(
+    Kind.FAULT, "offload-reset-window", needs=(OFFLOADING, HYBRID), incidental=(WINDOW,)
+)
+def reset_stores_reused_blocks() -> Seen:
+    """After a reset of the CPU tier, a running request stores blocks that have left
+    its window and now hold other tokens: wrong KV."""
+    tier = cpu_offload(100, offload_prompt_only=False)
+    engine = Subject(
+        full(4), sliding(4, 5), retention=DENSE, num_blocks=16, connect=tier
+    )
+    request = engine.add(range(17), max_tokens=30)
+    engine.drain(until=lambda: request.num_output_tokens > 22)
+    engine.scheduler.reset_prefix_cache(reset_connector=True)
+    jobs = engine.scheduler.schedule().kv_connector_metadata.store_jobs.values()
+    stored = [block for job in jobs for block in job.src_spec.block_ids.tolist()]
+    require(bool(stored), "nothing is stored again")
+    twice = len(stored) - len(set(stored))
+    return twice > 0, f"{twice} blocks are stored for two positions"
