@@ -17,10 +17,10 @@ PROGRESS_SECONDS = 5.0
 class Meter:
     """Stands before a server. With none, it makes up the replies."""
 
-    def __init__(self, server: Server | None = None, total: int = 0) -> None:
+    def __init__(self, server: Server | None = None, usual: int = 0) -> None:
         self.sent = 0
         self._server = server
-        self._total = total
+        self._usual = usual
         self._noted = time.monotonic()
 
     def complete(
@@ -40,9 +40,8 @@ class Meter:
         return self._server.cold(prompts, count, engine)
 
     def _count(self, prompts: Sequence[Tokens]) -> None:
-        is_due = time.monotonic() - self._noted >= PROGRESS_SECONDS
-        if is_due and self.sent < self._total:
-            note(f"{self.sent / self._total:.0%} sent")
+        if self._server and time.monotonic() - self._noted >= PROGRESS_SECONDS:
+            note(f"sent {self.sent:,} of the usual {self._usual:,}")
             self._noted = time.monotonic()
         self.sent += sum(map(len, prompts))
 
