@@ -3,49 +3,64 @@
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from kvpatch.advise.commands import named_model
 from kvpatch.check import cures, model, scheduler, verdict
-from kvpatch.check.probes.registry import Result
+from kvpatch.check.probes.registry import Probe, Result
 from kvpatch.check.run import Finding, run_probes, select_probes
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.pins import Pin
 from kvpatch.report import Report, about, columns, title
-from kvpatch.series import Severity
+from kvpatch.series import Patch, Severity
 from kvpatch.target import Target, find_target
 
 
 def check(args: Namespace) -> Report:
     probes = select_probes(args.only)
-    name = None
     if model.is_named(args):
-        if args.path is None:
-            message = "the flags of vllm serve need a MODEL before --"
-            raise KvpatchError(Exit.USAGE, message)
-        name, args.path = str(args.path), None
+        return _check_model(args, probes)
     args.path = args.path or args.vllm
     target = find_target(args.path, args.python)
-    served = None
-    if name:
-        served = model.build(name, args.serve_flags or [], target)
-        args.scheduler_cls = args.scheduler_cls or served.scheduler_cls
-    note(f"running {len(probes)} probes with {target.python}")
-    findings = run_probes(target, probes, args.timeout, args.scheduler_cls)
+    return _report(args, target, _probe(args, target, probes))
+
+
+def _check_model(args: Namespace, probes: Sequence[Probe]) -> Report:
+    if args.path is None:
+        raise KvpatchError(Exit.USAGE, "the flags of vllm serve need a MODEL before --")
+    name, flags, args.path = str(args.path), args.serve_flags or [], args.vllm
+    args.scheduler_cls = args.scheduler_cls or scheduler.in_flags(flags)
+    # Both interpreters spend most of their time on importing vLLM, so they overlap.
+    with named_model(name, flags, "gpu") as named, ThreadPoolExecutor(1) as beside:
+        target = find_target(args.path, args.python)
+        note(f"building {name} with {target.python}")
+        building = beside.submit(model.build, name, named, target)
+        findings = _probe(args, target, probes)
+        served = building.result()
+    if served.scheduler_cls and not args.scheduler_cls:  # From the file of --config.
+        args.scheduler_cls = served.scheduler_cls
+        findings = _probe(args, target, probes)
     return _report(args, target, findings, served)
+
+
+def _probe(args: Namespace, target: Target, probes: Sequence[Probe]) -> list[Finding]:
+    note(f"running {len(probes)} probes with {target.python}")
+    return run_probes(target, probes, args.timeout, args.scheduler_cls)
 
 
 def _report(
     args: Namespace,
     target: Target,
     everything: Sequence[Finding],
-    served: model.Served | None,
+    served: model.Served | None = None,
 ) -> Report:
     """Lead with a verdict, then give each finding, the worst first."""
     aside = _set_aside(everything, served) if served else {}
     findings = [f for f in everything if f.probe.name not in aside]
     faults = verdict.faults_in(findings)
     pin, cure, cure_lines = cures.advise(args, target, faults)
-    harm = verdict.harm_lines(faults, verdict.severities_near(pin)) + cure_lines
+    patches = verdict.patches_near(pin)
+    harm = verdict.harm_lines(faults, verdict.severities(patches)) + cure_lines
     # A tree that defeats most probes is unlike any that the rest were written for.
     is_blind = verdict.is_blind(everything)
     if is_blind:
@@ -60,7 +75,7 @@ def _report(
         code = Exit.DIFFERS
     elif is_blind or verdict.count_unknown(findings):
         code = Exit.UNKNOWN
-    rows = _rows(findings, pin)
+    rows = _rows(findings, patches)
     lines = [title(target), *summary]
     fields = about(target) | {
         "verdict": summary,
@@ -84,8 +99,10 @@ def _set_aside(findings: Sequence[Finding], served: model.Served) -> dict[str, s
     return {p.name: need for p in reported if (need := served.missing(p))}
 
 
-def _rows(findings: Sequence[Finding], pin: Pin) -> dict[str, dict[str, Any]]:
-    patches, severities = verdict.patches_near(pin), verdict.severities_near(pin)
+def _rows(
+    findings: Sequence[Finding], patches: Mapping[str, Sequence[Patch]]
+) -> dict[str, dict[str, Any]]:
+    severities = verdict.severities(patches)
     return {
         finding.probe.name: {
             "name": finding.probe.name,

@@ -5,9 +5,8 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvpatch.advise.commands import answers, named_model
-from kvpatch.advise.job import Job
-from kvpatch.check import scheduler
+from kvpatch.advise.commands import answers
+from kvpatch.advise.job import Job, Model
 from kvpatch.check.probes.registry import Probe
 from kvpatch.errors import Exit, KvpatchError, note
 from kvpatch.target import Target
@@ -16,7 +15,7 @@ from kvpatch.target import Target
 @dataclass(frozen=True)
 class Served:
     name: str
-    scheduler_cls: str | None
+    scheduler_cls: str | None = None
     layout: str | None = None
     met: list[str] | None = None
     """The needs that it meets. Like the layout, unknown if it can't be built."""
@@ -41,16 +40,14 @@ def is_named(args: Namespace) -> bool:
     return bool(is_hub_name) and not path.parent.exists()
 
 
-def build(name: str, flags: list[str], target: Target) -> Served:
-    with named_model(name, flags, "gpu") as model:
-        note(f"building {name} with {target.python}")
-        job = Job(str(target.root), model)
-        try:
-            (found,) = answers(target.python, "kvpatch.check.survey.survey", job)
-        except KvpatchError as error:
-            if error.code is Exit.USAGE:
-                raise
-            # The model may fail by one of the very faults that the probes find.
-            note(f"no fault is set aside: {error}")
-            return Served(name, scheduler.in_flags(flags))
+def build(name: str, model: Model, target: Target) -> Served:
+    job = Job(str(target.root), model)
+    try:
+        (found,) = answers(target.python, "kvpatch.check.survey.survey", job)
+    except KvpatchError as error:
+        if error.code is Exit.USAGE:
+            raise
+        # The model may fail by one of the very faults that the probes find.
+        note(f"no fault is set aside: {error}")
+        return Served(name)
     return Served(name, **found)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from kvpatch.check.probes.registry import Kind, Probe, Result
 from kvpatch.check.run import Finding
 from kvpatch.pins import Pin, pins_near
-from kvpatch.pins import nearest_pin as nearest_pin
 from kvpatch.series import Patch, Severity, all_names, named, read_series
 
 _HARM = {
@@ -27,9 +26,12 @@ def patches_near(pin: Pin) -> dict[str, list[Patch]]:
     return {name: named(s, [name]) for s in every_series for name in all_names(s)}
 
 
-def severities_near(pin: Pin) -> dict[str, Severity | None]:
-    patches = patches_near(pin)
+def severities(patches: Mapping[str, Sequence[Patch]]) -> dict[str, Severity | None]:
     return {name: _worst(p.severity for p in its) for name, its in patches.items()}
+
+
+def severities_near(pin: Pin) -> dict[str, Severity | None]:
+    return severities(patches_near(pin))
 
 
 def current_names(probe: Probe, patches: Mapping[str, Sequence[Patch]]) -> list[str]:

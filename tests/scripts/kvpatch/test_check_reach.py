@@ -113,6 +113,16 @@ def test_a_window_model_with_no_flags_is_spared_the_others(check_window_model):
     assert "streaming-stale-key" in [probe["name"] for probe in report["probes"]]
 
 
+def test_a_scheduler_class_that_only_the_built_model_names_is_probed(
+    kvpatch, site, monkeypatch
+):
+    classes = []
+    monkeypatch.setattr(model, "build", lambda *_: model.Served("model", "my.Own"))
+    monkeypatch.setattr(commands, "run_probes", lambda *a: classes.append(a[-1]) or [])
+    report = kvpatch("check", "model", "--vllm", site, "--json").json
+    assert classes[-1] == report["scheduler_cls"] == "my.Own"
+
+
 def test_setting_the_unknown_aside_does_not_make_a_tree_clean(check_window_model):
     reachable = met(FULL, WINDOW).issuperset
     run = check_window_model(
