@@ -1,4 +1,4 @@
-"""Warm time to first token on the real CPU engine."""
+"""Warm time to first token through `vllm serve`, on the real CPU engine."""
 
 import itertools
 import random
@@ -12,21 +12,25 @@ from typing import Any
 from benchmark.report import Table
 from benchmark.sides import NO_UNIT, PATCHED, STOCK
 from rig import models
-from rig.engine import Engine, Reply
+from rig.engine import Reply
+from rig.server import Server
 
-UNIT = 16
+UNIT = 64
+STOCK_UNIT = "stock-unit"
 CONVERSATIONS = 4
+TURNS = 3
 # The least and the most tokens.
 SYSTEM_PROMPT = (900, 1400)
-MESSAGE = (40, 120)
-REPLY = (40, 80)
+MESSAGE = (20, 80)
+REPLY = (60, 240)
 COLD = "first request"
 
 # Wide enough that prefill, and not a step's fixed cost, takes most of the time.
 _WIDE = {"hidden_size": 512, "intermediate_size": 2048, "initializer_range": 0.02}
 MODELS: dict[str, tuple[int, dict[str, Any]]] = {
+    # Three Mamba groups beside full attention, in Qwen3.5's pages.
+    "nemotronh": (832, _WIDE | {"hybrid_override_pattern": "M-M-M-*-"}),
     "gemma3": (128, _WIDE),
-    "nemotronh_swa": (512, _WIDE),
 }
 """Name -> the page, and what differs from the tests' model."""
 
@@ -42,7 +46,7 @@ class Row:
 
 
 def conversation(
-    engine: Engine, seed: int, salt: str
+    engine: Server, seed: int, salt: str
 ) -> Iterator[tuple[str, list[int], Reply]]:
     """Yield each request's name, prompt and reply. Salts share no prefix."""
     rng = random.Random(seed)
@@ -55,9 +59,11 @@ def conversation(
 
     system = text(SYSTEM_PROMPT)
     first = system + text(MESSAGE)
-    yield (opening := send(COLD, first, rng.randint(*REPLY)))
+    prompt = first
+    for name in (COLD, *["chat"] * TURNS):
+        yield (turn := send(name, prompt, rng.randint(*REPLY)))
+        prompt = prompt + turn[2].tokens + text(MESSAGE)
     yield send("resend", first)
-    yield send("chat", first + opening[2].tokens + text(MESSAGE))
     yield send("chat-rewritten", first + text(REPLY) + text(MESSAGE))
     yield send("fan-out", system + text(MESSAGE))
 
@@ -65,40 +71,40 @@ def conversation(
 def measure(
     stock: Path, patched: Path, kernels: Path, repeats: int
 ) -> Iterator[list[Row]]:
-    # Stock refuses a unit for these models.
-    variants = {
-        STOCK: (stock, None),
-        NO_UNIT: (patched, None),
-        PATCHED: (patched, UNIT),
-    }
+    unit = {"prefix_match_unit": UNIT}
     for name, (page, changes) in MODELS.items():
+        variants = {
+            STOCK: (stock, {}),
+            STOCK_UNIT: (stock, unit),
+            NO_UNIT: (patched, {}),
+            PATCHED: (patched, unit),
+        }
+        if "sliding_window" in models.MODELS[name]:
+            del variants[STOCK_UNIT]  # Stock refuses it.
         model = models.build(name, **changes)
         with ExitStack() as stack:
             engines = {
                 variant: stack.enter_context(
-                    Engine(
-                        tree, kernels, model, block_size=page, prefix_match_unit=unit
-                    )
+                    Server(tree, kernels, model, block_size=page, **options)
                 )
-                for variant, (tree, unit) in variants.items()
+                for variant, (tree, options) in variants.items()
             }
-            label = f"{name}, page {max(engines[STOCK].pages)}"
-            yield _rows(label, engines, repeats)
+            yield _rows(f"{name}, page {page}", engines, repeats)
 
 
-def _rows(model: str, engines: dict[str, Engine], repeats: int) -> list[Row]:
+def _rows(model: str, engines: dict[str, Server], repeats: int) -> list[Row]:
     for engine in engines.values():
         engine.cold(range(3, 200), 2)  # The first steps are slow.
-    # Request -> variant -> conversation -> the least (seconds, tokens computed).
-    best: dict[str, dict[str, dict[int, tuple[float, int]]]] = {}
+    # Request -> variant -> (conversation, turn) -> the least (seconds, tokens computed).
+    best: dict[str, dict[str, dict[tuple[int, int], tuple[float, int]]]] = {}
     for repeat, seed in itertools.product(range(repeats), range(CONVERSATIONS)):
         # The engines take turns at each request, so they see the same machine.
         talks = [conversation(e, seed, f"{repeat} {seed}") for e in engines.values()]
-        for turn in zip(*talks, strict=True):
+        for number, turn in enumerate(zip(*talks, strict=True)):
             for variant, (request, prompt, reply) in zip(engines, turn, strict=True):
                 times = best.setdefault(request, {}).setdefault(variant, {})
                 found = reply.seconds, len(prompt) - reply.cached_tokens
-                times[seed] = min(times.get(seed, found), found)
+                times[seed, number] = min(times.get((seed, number), found), found)
     return [
         Row(
             model,
@@ -111,19 +117,19 @@ def _rows(model: str, engines: dict[str, Engine], repeats: int) -> list[Row]:
 
 
 def table(rows: Sequence[Row]) -> Table:
+    variants = STOCK, STOCK_UNIT, NO_UNIT, PATCHED
     return Table(
         "ttft",
         "Time to first token, with the tokens computed in brackets. "
         "Patched is a multiple of stock:",
-        ("model", "request", STOCK, NO_UNIT, PATCHED),
-        [
-            (row.model, row.request, *(_cell(row, v) for v in row.seconds))
-            for row in rows
-        ],
+        ("model", "request", *variants),
+        [(row.model, row.request, *(_cell(row, v) for v in variants)) for row in rows],
     )
 
 
 def _cell(row: Row, variant: str) -> str:
+    if variant not in row.seconds:
+        return "refused"
     seconds = row.seconds[variant]
     ratio = seconds / row.seconds[STOCK]
     time = f"{seconds * 1e3:,.0f} ms" if variant == STOCK else f"{ratio:.2f}"

@@ -15,15 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvpatch import report
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.pins import get_pin
 from kvpatch.sim import Group, Layout, Simulator
+from kvpatch.sim.simulator import REPLY_TOKEN
 from kvpatch.traffic.options import whole_number
 from rig import bootstrap, environment, kernels, models, overlay, preload, trees
 from rig.engine import TOLERANCE, Engine, EngineError
 from rig.server import Server
 from rig.stack import drafters
-from rig.stack.engine import Stack
+from rig.stack.engine import Stack, offloading
 
 PAGE = 512
 UNIT = 16
@@ -43,6 +45,21 @@ class Case:
     name: str
     earlier: list[int]
     prompt: list[int]
+    reply_length: int = 0
+    """If set, `prompt` follows `earlier` and a reply of this length."""
+
+    @property
+    def length(self) -> int:
+        return len(self.follow_up([0] * self.reply_length))
+
+    def follow_up(self, reply: Sequence[int]) -> list[int]:
+        history = [*self.earlier, *reply] if self.reply_length else []
+        return history + self.prompt
+
+    def prepare(self, llm: Engine, salt: str | None = None) -> list[int]:
+        """Send the earlier request, and return the prompt that is measured."""
+        (reply,) = llm.generate([self.earlier], self.reply_length or 1, salt)
+        return self.follow_up(reply.tokens)
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,7 @@ def cases() -> Iterator[Case]:
     yield Case("the same prompt again", text(0, PROMPT), text(0, PROMPT))
     yield Case("the prompt and 120 more", text(1, PROMPT), text(1, PROMPT + 120))
     yield Case("a 400-token prompt again", text(2, 400), text(2, 400))
+    yield Case("700, a reply of 40, 20 more", text(3, 700), text(4, 20), 40)
 
 
 def on_engine(tree: Path, library: Path, unit: int | None) -> list[Measure]:
@@ -69,9 +87,9 @@ def on_engine(tree: Path, library: Path, unit: int | None) -> list[Measure]:
         for case in cases():
             warm = []
             for repeat in range(REPEATS):
-                llm.generate([case.earlier], salt=f"repeat {repeat}")
-                warm += llm.generate([case.prompt], salt=f"repeat {repeat}")
-            cold = llm.cold(case.prompt)
+                prompt = case.prepare(llm, f"repeat {repeat}")
+                warm += llm.generate([prompt], salt=f"repeat {repeat}")
+            cold = llm.cold(prompt)
             measures.append(
                 Measure(
                     min(reply.cached_tokens for reply in warm),
@@ -86,12 +104,13 @@ def _on_stack(tree: Path, library: Path, unit: int | None) -> list[Measure]:
     """Nothing is timed: Triton's interpreter would take nearly all of it."""
     options: dict[str, Any] = {"block_size": PAGE, "prefix_match_unit": unit}
     options |= {"speculative_config": drafters.dflash(), "max_model_len": 3 * PAGE}
+    options |= {"tensor_parallel_size": 2, **offloading()}
     measures = []
     with Stack(tree, library, models.build("nemotronh"), **options) as llm:
         for case in cases():
-            llm.generate([case.earlier])
-            warm: Any = llm.generate([case.prompt], _DRAFTED_TOKENS)[0]
-            cold = llm.cold(case.prompt, _DRAFTED_TOKENS)
+            prompt = case.prepare(llm)
+            warm: Any = llm.generate([prompt], _DRAFTED_TOKENS)[0]
+            cold = llm.cold(prompt, _DRAFTED_TOKENS)
             distances = warm.distance(cold), warm.draft_distance(cold)
             measures.append(Measure(warm.cached_tokens, None, *distances))
     return measures
@@ -109,8 +128,9 @@ def _schedule(tree: Path, unit: int | None) -> list[Measure]:
     overlay.assert_tree()
     measures = []
     for case in cases():
-        simulator.serve(case.earlier)
-        measures.append(Measure(simulator.serve(case.prompt)))
+        simulator.serve(case.earlier, case.reply_length or 1)
+        prompt = case.follow_up([REPLY_TOKEN] * case.reply_length)
+        measures.append(Measure(simulator.serve(prompt)))
     return measures
 
 
@@ -124,14 +144,15 @@ def table(stock: Sequence[Measure], patched: Sequence[Measure]) -> str:
         columns["logprobs against cold"] = lambda m: f"{m.distance:.1e}"
     if stock[0].draft_distance is not None:
         columns["drafter against cold"] = lambda m: f"{m.draft_distance:.1e}"
-    lines = [
-        " " * 32 + "".join(f"{title:>23}" for title in columns),
-        f"{'request':25}{'tokens':>7}" + f"{'stock':>14}{'patched':>9}" * len(columns),
+    pair = "{:>9}{:>9}".format
+    rows = [
+        ["", "", *columns],
+        ["request", "tokens", *[pair("stock", "patched")] * len(columns)],
     ]
     for case, before, after in zip(cases(), stock, patched, strict=True):
-        cells = (f"{show(before):>14}{show(after):>9}" for show in columns.values())
-        lines.append(f"{case.name:25}{len(case.prompt):7}{''.join(cells)}")
-    return "\n".join(lines)
+        cells = (pair(show(before), show(after)) for show in columns.values())
+        rows.append([case.name, str(case.length), *cells])
+    return "\n".join(report.columns(rows, 1))
 
 
 def main() -> int:
@@ -206,7 +227,7 @@ def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
     name, description = _SERVED[model]
     ours = [f"--block-size={PAGE}", f"--prefix-match-unit={UNIT}"]
     options: dict[str, Any] = {"flags": ours + flags, "served_model_name": "tiny"}
-    options |= {"skip_tokenizer_init": False, "return_tokens_as_token_ids": False}
+    options |= {"skip_tokenizer_init": False}
     try:
         library = kernels.build(pin)
         with bootstrap.step("starting vllm serve"):
@@ -272,6 +293,7 @@ def _show_stack(
         stock, patched = (_on_stack(tree, library, unit) for tree, unit in sides)
     print("\nThe GPU's model runner, under Triton's interpreter, with the same flags.")
     print("Mamba and full attention, beside a sliding-window DFlash drafter.")
+    print("Two tensor-parallel ranks, behind CPU offload.")
     print("A tiny random Nemotron-H; the drafter's hidden states are compared too.")
     print(f"\n{table(stock, patched)}\n")
     return stock + patched

@@ -162,7 +162,8 @@ class Host:
 
     def pages(self) -> list[int]:
         managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
-        return [manager.block_size for manager in managers]
+        # Mamba's block may have been lowered to the unit.
+        return [getattr(m, "page_tokens", None) or m.block_size for m in managers]
 
     def generate(
         self,

@@ -15,11 +15,15 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+from kvpatch.verify.client import Client
 from rig import environment
-from rig.engine import OPTIONS, TOP_LOGPROBS, EngineError, Reply, Tokens, top_logprobs
+from rig.engine import OPTIONS, EngineError, Reply, Tokens, top_logprobs
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
+# Runs a command, and kills its process group when the pipe on stdin closes. So the
+# server ends even if this process is killed.
+_TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@"'
 
 
 class Server:
@@ -45,12 +49,12 @@ class Server:
             "host": HOST,
             "port": self._port,
             "enable_prompt_tokens_details": True,
-            "return_tokens_as_token_ids": True,
             **options,
         }
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+            ["sh", "-c", _TETHER, "sh"]
+            + [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
             + [_flag(name, value) for name, value in options.items()]
             + list(flags),
             cwd=tree,
@@ -59,12 +63,14 @@ class Server:
                 # The worker shares the engine's process: one import of vLLM fewer.
                 "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             },
+            stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         try:
             self._wait_until_healthy()
+            self._client = Client(self.url)
         except BaseException:
             self.close()
             raise
@@ -105,7 +111,7 @@ class Server:
     def close(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._process.communicate()
         self._log.close()
 
     def __enter__(self) -> "Server":
@@ -115,26 +121,9 @@ class Server:
         self.close()
 
     def _complete(self, prompt: Tokens, max_tokens: int, salt: str | None) -> Reply:
-        body = {
-            "prompt": list(prompt),
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "logprobs": TOP_LOGPROBS,
-            "return_token_ids": True,
-            "cache_salt": salt,
-        }
-        start = time.perf_counter()
-        answer = self.complete(body)
-        choice = answer["choices"][0]
-        steps = choice["logprobs"]["top_logprobs"]
-        details = answer["usage"]["prompt_tokens_details"] or {}
-        return Reply(
-            tokens=choice["token_ids"],
-            logprobs=[top_logprobs(list(step.values())) for step in steps],
-            cached_tokens=details.get("cached_tokens", 0),
-            seconds=time.perf_counter() - start,
-        )
+        (reply,) = self._client.complete([list(prompt)], max_tokens, salt)
+        logprobs = [top_logprobs(list(step.values())) for step in reply.logprobs]
+        return Reply(reply.tokens, logprobs, reply.hit or 0, reply.seconds)
 
     def _request(self, method: str, path: str, body: str | None = None) -> bytes:
         connection = HTTPConnection(HOST, self._port, timeout=120)

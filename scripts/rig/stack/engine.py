@@ -63,6 +63,18 @@ class StackReply(Reply):
         return largest_gap((self.drafts[at], other.drafts[at]) for at in shared)
 
 
+def offloading(
+    connector: str = "OffloadingConnector", **settings: Any
+) -> dict[str, Any]:
+    """Return a Stack's options for a CPU tier. `settings` are the connector's."""
+    config = {
+        "kv_connector": connector,
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"cpu_bytes_to_use": 64 << 20, **settings},
+    }
+    return {"kv_transfer_config": config}
+
+
 class Stack(Engine):
     """An Engine whose replies are StackReply. `preload.libraries()` must come first.
 

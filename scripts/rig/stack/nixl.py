@@ -1,6 +1,7 @@
 """NIXL between two engines on this machine, over loopback."""
 
 import socket
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ def library() -> Path:
         with bootstrap.step("installing NIXL"):
             pip = (sys.executable, "-m", "pip", "--disable-pip-version-check")
             options = ("--quiet", "--no-compile", "--no-deps", f"--target={folder}")
-            bootstrap._run(*pip, "install", *options, *packages)
+            subprocess.run([*pip, "install", *options, *packages], check=True)
 
     return cached("nixl", "nixl", packages, install)
 

@@ -23,6 +23,9 @@ def test_both_runners_show_stocks_hits_and_the_patched(demo, users_environment):
     output = subprocess.check_output(demo, text=True, env=users_environment)
     resends = re.findall(r"the same prompt again +1000 +(\d+) +(\d+)", output)
     assert resends == [("512", "992")] * 2
+    turns = re.findall(r"a reply of 40, 20 more +760 +(\d+) +(\d+)", output)
+    beside_mamba = "688" if PIN == "0.35.0" else "736"
+    assert turns == [("512", "736"), ("512", beside_mamba)]
     assert "drafter against cold" in output
 
 

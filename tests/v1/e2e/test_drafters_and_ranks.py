@@ -105,6 +105,17 @@ def test_next_turn_after_drafts_accepted_and_rejected(engine, client, near):
     assert hit in near(len(prompt), up_to=len(history) - 1)
 
 
+@pytest.mark.patch("mamba-unit-blocks")
+def test_a_reply_is_reused_to_its_last_unit(setup, client, near):
+    name, unit = setup
+    history = client.text(2 * PAGE + 20)
+    asked = len(history)
+    history += client.send(history, max_tokens=2 * UNIT)
+    is_promised = unit and LAYOUTS[name].model == "nemotronh"
+    least = len(history) if is_promised else asked
+    assert client.hit(history + client.text(20)) in near(least, up_to=len(history))
+
+
 def test_branches_and_a_cold_burst(client):
     """Where these hit is the policy's choice. Only the output is promised."""
     prompt = client.text(330)

@@ -7,25 +7,18 @@ from cold_and_warm import CLEARLY_WRONG, PIN, UNIT, Client, assert_same, promise
 
 from rig import trees
 from rig.stack import drafters
-from rig.stack.engine import Fault, Stack
+from rig.stack.engine import Fault, Stack, offloading
 
 PAGE = 128
-TIER = {"cpu_bytes_to_use": 64 << 20}
 CONNECTORS = {
-    "async": ("OffloadingConnector", TIER),
-    "sync": ("OffloadingConnector", TIER | {"sync_load_budget_bytes": 1 << 30}),
-    "simple": ("SimpleCPUOffloadConnector", TIER),
+    "async": offloading(),
+    "sync": offloading(sync_load_budget_bytes=1 << 30),
+    "simple": offloading("SimpleCPUOffloadConnector"),
 }
 PAGES = 4 if PIN == "0.28.0" else 3  # See Setup.hits.
 LENGTH = PAGES * PAGE + 40
 # Room to run two requests of that length, and to cache about three.
 TIGHT = {"num_gpu_blocks_override": 28, "max_model_len": (PAGES + 2) * PAGE}
-
-
-def connector(kind):
-    name, settings = CONNECTORS[kind]
-    config = {"kv_connector": name, "kv_connector_extra_config": settings}
-    return {"kv_transfer_config": {"kv_role": "kv_both", **config}}
 
 
 @dataclass(frozen=True)
@@ -78,7 +71,7 @@ def setup(request):
 
 @pytest.fixture(scope="module")
 def engine(setup, start):
-    options = {"prefix_match_unit": setup.unit, **connector(setup.connector), **TIGHT}
+    options = {"prefix_match_unit": setup.unit, **CONNECTORS[setup.connector], **TIGHT}
     if setup.dflash:
         options["speculative_config"] = drafters.dflash()
     with start(setup.model, kind=Stack, **options) as engine:
@@ -167,6 +160,34 @@ def test_a_turn_that_replaces_the_last_tokens_comes_from_the_cpu(setup, engine, 
     assert hit in promised(slack, setup.unit or PAGE, up_to=len(prompt) - 4)
 
 
+@pytest.mark.patch("offload-unit-blocks")
+def test_a_reply_is_reused_behind_the_tier(setup, client):
+    history = client.text(2 * PAGE + 20)
+    asked = len(history)
+    history += client.send(history, max_tokens=UNIT)
+    is_promised = setup.unit and setup.model == "nemotronh"
+    least = len(history) if is_promised else asked
+    hit = client.hit(history + client.text(20))
+    assert hit in promised(least, setup.unit or PAGE, up_to=len(history))
+
+
+@pytest.mark.slow
+@pytest.mark.patch("offload-unit-blocks")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_reply_comes_back_from_the_tier_beside_dflash(start, ranks):
+    options = {"speculative_config": drafters.dflash(), "tensor_parallel_size": ranks}
+    options |= offloading(offload_prompt_only=False)
+    with start("nemotronh", kind=Stack, prefix_match_unit=UNIT, **options) as engine:
+        client = Client(engine, "reply")
+        history = client.text(3 * PAGE - 10)
+        history += client.send(history, max_tokens=3 * UNIT)
+        last_unit = (len(history) - 1) // UNIT * UNIT
+        for kept, hit in ((history, last_unit), (history[:-UNIT], 3 * PAGE)):
+            engine.forget()
+            ending = client.other_than(history[len(kept) :] or [0], 20)
+            assert hits_and_loads(client, kept + ending) == ([hit], hit)
+
+
 def test_lost_loads_are_noticed(engine, client):
     prompt = client.text(LENGTH)
     for text in (prompt, *(client.text(LENGTH) for _ in range(3))):
@@ -183,7 +204,7 @@ def test_lost_loads_are_noticed(engine, client):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["async", "simple"])
 def test_preempted_requests_resume_from_the_tier(start, kind):
-    options = {"prefix_match_unit": UNIT, **connector(kind), **TIGHT}
+    options = {"prefix_match_unit": UNIT, **CONNECTORS[kind], **TIGHT}
     # A pool in which a preempted request's blocks leave the device.
     options["num_gpu_blocks_override"] = 15 + ((PIN, kind) == ("0.28.0", "simple"))
     with start("nemotronh", kind=Stack, **options) as engine:
@@ -199,7 +220,7 @@ def test_preempted_requests_resume_from_the_tier(start, kind):
 
 def load_a_state_synchronously(start, tree):
     """Return the reply to a prompt whose Mamba state must be loaded, and cold's."""
-    with start("nemotronh", tree=tree, kind=Stack, **connector("sync")) as engine:
+    with start("nemotronh", tree=tree, kind=Stack, **CONNECTORS["sync"]) as engine:
         client = Client(engine, "sync")
         prompt = client.text(2 * PAGE + 4)
         client.send(prompt, max_tokens=1)

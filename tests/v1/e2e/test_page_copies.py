@@ -37,6 +37,7 @@ def test_no_copy_of_a_page_that_the_step_writes(start):
             assert warm.cached_tokens >= 992
 
 
+@pytest.mark.patch("same-step-page-copy")
 def test_stock_copies_a_page_that_the_step_writes(start, pin):
     with start("lfm2", tree=trees.stock(pin), **SPARSE) as engine:
         first, second = (warm.distance(cold) for warm, cold in same_step_burst(engine))

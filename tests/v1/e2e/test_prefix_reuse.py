@@ -45,6 +45,7 @@ SETUPS = {
     "nemotronh_swa-unusual": Setup("nemotronh_swa", True, {192}, UNUSUAL),
     "lfm3": Setup("lfm3", True, {128}),
 }
+QUICK = "gemma3", "nemotronh_swa"
 if PIN == "0.28.0":
     del SETUPS["lfm3"]  # That release has no such model.
 
@@ -52,7 +53,7 @@ if PIN == "0.28.0":
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(name, marks=pytest.mark.slow if "unusual" in name else ())
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
         for name in SETUPS
     ],
 )
@@ -125,6 +126,15 @@ def test_next_turn(client, promised):
         shared = len(history) - 1
         history += client.text(30)
         assert client.hit(history) in promised("next turn", shared, prompt=asked)
+
+
+@pytest.mark.patch("mamba-unit-blocks")
+def test_a_reply_beside_mamba_is_reused_to_its_last_unit(setup, client, near):
+    history = client.text(300)
+    history += client.send(history, max_tokens=45)
+    # Dense retention keeps Mamba's block at the page.
+    least = 300 if setup.has_mamba and setup.options is UNUSUAL else len(history)
+    assert client.hit(history + client.text(30)) in near(least, up_to=len(history))
 
 
 def test_fork_leaves_the_shared_page_intact(client, near):

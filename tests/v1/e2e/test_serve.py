@@ -1,7 +1,7 @@
 """Hits, stop strings, metrics and the layout's log line, through `vllm serve`."""
 
 import pytest
-from cold_and_warm import UNIT, Client
+from cold_and_warm import PIN, UNIT, Client
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvpatch.advise import description
@@ -54,6 +54,7 @@ def counters(server):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.patch("hit-metrics")
 def test_metrics_follow_a_conversation(start):
     """The model has full, sliding and Mamba groups, all with blocks of 128."""
@@ -72,7 +73,8 @@ def test_metrics_follow_a_conversation(start):
         groups = description.load(server.log()).layout.groups
     assert gained["hits_total", None] == 992
     assert gained["partial_hits_total", None] == 992 - 896
-    assert num_copies == len(groups)
+    # A Mamba block of one unit is never hit in part.
+    assert num_copies == len(groups) - (PIN != "0.35.0")
     assert gained["recomputed_tokens_total", "no_mamba_state"] == 320
     assert gained["recomputed_tokens_total", "no_window"] == 0
     assert gained["recomputed_tokens_total", "waiting_for_copy"] == 0

@@ -5,9 +5,8 @@ from cold_and_warm import UNIT, Client
 
 
 @pytest.mark.patch("whole-prefill")
-@pytest.mark.parametrize(
-    "unit, hit", [pytest.param(None, 768, marks=pytest.mark.slow), (UNIT, 992)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("unit, hit", [(None, 768), (UNIT, 992)])
 def test_without_chunked_prefill(start, unit, hit):
     options = {"enable_chunked_prefill": False, "prefix_match_unit": unit}
     with start("nemotronh_swa", max_model_len=2048, **options) as engine:
