@@ -95,7 +95,7 @@ def measure(
 def _rows(model: str, engines: dict[str, Server], repeats: int) -> list[Row]:
     for engine in engines.values():
         engine.cold(range(3, 200), 2)  # The first steps are slow.
-    # Request -> variant -> (conversation, turn) -> the least (seconds, tokens computed).
+    # Request -> variant -> (conversation, turn) -> the least (seconds, tokens).
     best: dict[str, dict[str, dict[tuple[int, int], tuple[float, int]]]] = {}
     for repeat, seed in itertools.product(range(repeats), range(CONVERSATIONS)):
         # The engines take turns at each request, so they see the same machine.

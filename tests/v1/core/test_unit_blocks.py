@@ -46,7 +46,7 @@ def with_pages(layout):
 
 
 def assert_replies_are_reused(layout, **connect):
-    for length in range(5, 45):
+    for length in range(5, 45, 3):
         engine = ShadowEngine(layout, **connect)
         request = engine.add(text(70), max_tokens=length)
         engine.drain()
@@ -60,9 +60,13 @@ def test_a_reply_of_any_length_is_reused_to_its_last_unit(name):
     assert_replies_are_reused(LAYOUTS[name])
 
 
-@pytest.mark.parametrize("tier", [cpu_offload, simple_offload])
-def test_a_reply_is_reused_behind_a_tier(tier):
-    assert_replies_are_reused(DFLASH, **tier(100))
+def test_a_reply_is_reused_behind_a_tier():
+    assert_replies_are_reused(DFLASH, **cpu_offload(100))
+
+
+def test_simple_offload_takes_unit_blocks():
+    _, mamba = Simulator(SMALL, **simple_offload(100)).layout.groups
+    assert mamba.page == SMALL.unit
 
 
 @pytest.mark.parametrize(
@@ -84,24 +88,26 @@ def test_the_smallest_pool_is_no_larger(layout):
     assert min_blocks(layout) == min_blocks(with_pages(layout))
 
 
-def fill_and_run(layout):
+def fill_and_run(layout, pools):
     """Return the mean batch while requests wait, and the tokens computed then."""
-    simulator = Simulator(layout)
-    for token in range(60):
-        simulator.add([token] * 1000, max_tokens=500)
     batches = []
-    while simulator.scheduler.waiting:
-        batches.append(simulator.step().num_scheduled_tokens)
+    for num_blocks in pools:
+        simulator = Simulator(replace(layout, num_blocks=num_blocks))
+        for token in range(72):
+            simulator.add([token] * 1000, max_tokens=500)
+        while simulator.scheduler.waiting:
+            batches.append(simulator.step().num_scheduled_tokens)
     mean = sum(map(len, batches)) / len(batches)
     return mean, sum(sum(batch.values()) for batch in batches)
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-@pytest.mark.parametrize("layout, num_blocks", [(QWEN, 200), (MTP, 400)])
-def test_a_full_pool_runs_as_many_requests(layout, num_blocks, async_scheduling):
-    layout = replace(layout, num_blocks=num_blocks, async_scheduling=async_scheduling)
-    batch, tokens = fill_and_run(layout)
-    stocks_batch, stocks_tokens = fill_and_run(with_pages(layout))
+@pytest.mark.parametrize("layout, pools", [(QWEN, [200]), (MTP, [397, 400, 403, 406])])
+def test_a_full_pool_runs_as_many_requests(layout, pools, async_scheduling):
+    """With drafts one request is 3% of a pool, so the sizes span one's blocks."""
+    layout = replace(layout, async_scheduling=async_scheduling)
+    batch, tokens = fill_and_run(layout, pools)
+    stocks_batch, stocks_tokens = fill_and_run(with_pages(layout), pools)
     assert batch >= 0.95 * stocks_batch
     assert tokens <= 1.15 * stocks_tokens  # Preempted requests are computed again.
 

@@ -24,3 +24,14 @@ def test_a_refused_interval_names_the_way_out(start):
     advice = "align-block-size-to-retention" if takes_intervals else "0 or None"
     with pytest.raises(EngineError, match=f"Value ?[Ee]rror.*{advice}"):
         start("nemotronh_swa", **settings)
+
+
+def test_aligned_page_keeps_a_checkpoint_at_the_interval(start):
+    aligned = {"align_block_size_to_retention": True}
+    with start("nemotronh_swa", **SETTINGS, **aligned) as engine:
+        assert set(engine.pages) == {512}
+        client = Client(engine, "aligned")
+        prompt = client.text(2200)
+        client.send(prompt)
+        assert client.hit(prompt[:1200] + client.text(100)) == INTERVAL
+        assert client.hit(prompt) == 2048
