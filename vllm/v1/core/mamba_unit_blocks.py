@@ -118,6 +118,7 @@ class StateMoves:
     def __init__(self, managers: Sequence[SingleTypeKVCacheManager]) -> None:
         self._mambas = [m for m in managers if isinstance(m, MambaManager)]
         self._moving: dict[str, Request] = {}
+        self._num_in_flight_tokens = 0
         self.waiting_request: Request | None = None
         """Whose allocation just failed, if it should wait instead of preempting."""
 
@@ -127,6 +128,7 @@ class StateMoves:
         is_decoding = request.num_computed_tokens >= request.num_prompt_tokens
         if is_decoding and new_blocks[self._mambas[0].kv_cache_group_id]:
             self._moving[request.request_id] = request
+            self._num_in_flight_tokens = request.num_in_flight_tokens
 
     def move_in_place(self, request: Request, num_tokens: int, deficit: int) -> bool:
         """Save `deficit` blocks, if a move that leaves no state behind does that."""
@@ -157,8 +159,9 @@ class StateMoves:
         if not mamba.num_speculative_blocks:
             return 0
         # A move starts when drafts may cross the unit, and ends when accepted
-        # tokens have: about a step and a half of tokens.
-        move_tokens = 1.5 * (1 + mamba.num_speculative_blocks)
+        # tokens have: about a step and a half of tokens, and those in flight.
+        step_tokens = 1 + mamba.num_speculative_blocks
+        move_tokens = 1.5 * step_tokens + self._num_in_flight_tokens
         num_moves = math.ceil(len(mamba.req_to_blocks) * move_tokens / mamba.block_size)
         return num_moves * len(self._mambas)
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.v1.core.test_prefix_caching import make_request
 from tests.v1.core.utils import create_scheduler
+from tests.v1.worker.test_gpu_warmup_blocks import _make_runner
 from vllm.config import KVTransferConfig
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import init_none_hash
@@ -24,6 +25,10 @@ from vllm.v1.kv_cache_interface import (
 )
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu.warmup import (
+    run_context_prefill_warmup,
+    run_mixed_prefill_decode_warmup,
+)
 
 pytestmark = pytest.mark.cpu_test
 
@@ -171,3 +176,18 @@ def test_block_stays_beside_a_connector_that_does_not_opt_in():
         kv_connector="ExampleConnector", kv_role="kv_both"
     )
     assert lower_mamba_blocks(config, make_groups()) is None
+
+
+def test_long_warmup_steps_fit_the_pool(monkeypatch):
+    """They size the memory reserve, and are skipped if their blocks do not fit."""
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
+    groups = lower_mamba_blocks(make_config(), make_groups())
+    runner = _make_runner(groups, num_lookahead_tokens=0, num_spec_steps=0)
+    runner.kv_cache_config.num_blocks = 20
+    outputs: list = []
+    steps = runner, outputs.append, lambda _: None
+
+    assert run_context_prefill_warmup(*steps, num_context_tokens=1000)
+    assert run_mixed_prefill_decode_warmup(*steps, num_tokens=1000)
+    _, states = outputs[0].scheduled_new_reqs[0].block_ids
+    assert len(states) == 63 and all(states[-2:])
