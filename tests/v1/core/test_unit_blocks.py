@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 from shadow_engine import ShadowEngine, text
@@ -89,16 +90,18 @@ def test_the_smallest_pool_is_no_larger(layout):
 
 
 def fill_and_run(layout, pools):
-    """Return the mean batch while requests wait, and the tokens computed then."""
-    batches = []
+    """Return the mean batch while requests wait, and all the tokens computed."""
+    batches, tokens = [], 0
     for num_blocks in pools:
         simulator = Simulator(replace(layout, num_blocks=num_blocks))
-        for token in range(72):
+        for token in range(50):
             simulator.add([token] * 1000, max_tokens=500)
-        while simulator.scheduler.waiting:
-            batches.append(simulator.step().num_scheduled_tokens)
-    mean = sum(map(len, batches)) / len(batches)
-    return mean, sum(sum(batch.values()) for batch in batches)
+        while simulator.scheduler.requests:
+            output = simulator.step()
+            tokens += output.total_num_scheduled_tokens
+            if simulator.scheduler.waiting:
+                batches.append(len(output.num_scheduled_tokens))
+    return fmean(batches), tokens
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
