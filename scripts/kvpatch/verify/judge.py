@@ -16,8 +16,9 @@ from statistics import median, quantiles
 from kvpatch.verify.plan import Plan, Scene
 from kvpatch.verify.script import PASSAGE, Calibration, Comparison, Script
 
-MARGIN = 1.5
-"""The limit is this many times the upper quartile of the noise."""
+MARGIN = 2
+"""The limit is this many times the upper quartile of the noise. In bf16 most
+distances are one rounding step, and some are two."""
 FLOOR = 1e-3
 """Nor is it below this, however quiet the server."""
 CHANCE = 0.25
