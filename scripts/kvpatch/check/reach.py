@@ -1,7 +1,7 @@
 """Which of the probes' needs a deployment meets. What is in doubt counts as met."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kvpatch.advise.model import DRAFTERS_WITH_NO_MODEL
@@ -9,7 +9,7 @@ from kvpatch.check.probes import needs
 from kvpatch.sim import Layout
 
 
-def met_by(layout: Layout, config: Any, args: Any) -> set[str]:
+def met_by(layout: Layout, specs: Iterable[Any], config: Any, args: Any) -> set[str]:
     """`args` are `vllm serve`'s, and `config` was built from them with no connector."""
     model, drafter = config.model_config, config.speculative_config
     of_connectors = _of_connectors(args)
@@ -17,6 +17,7 @@ def met_by(layout: Layout, config: Any, args: Any) -> set[str]:
     may_quantize = model.quantization or model.use_mla
     # vLLM turns that manager off beside a connector that doesn't support it.
     may_lose_manager = of_connectors and not args.kv_offloading_size
+    has_own_stride = any(getattr(s, "block_stride_alignment", None) for s in specs)
     method = drafter.method if drafter else None
     meets = {
         needs.MLA: model.use_mla,
@@ -24,7 +25,11 @@ def met_by(layout: Layout, config: Any, args: Any) -> set[str]:
         needs.NO_HYBRID_MANAGER: (
             config.scheduler_config.disable_hybrid_kv_cache_manager or may_lose_manager
         ),
+        needs.OWN_STRIDE: has_own_stride or model.use_mla,
         needs.IMAGES: model.is_multimodal_model,
+        # Only /v1/realtime streams its input, and only to a speech model.
+        needs.STREAMING: model.is_multimodal_model,
+        needs.BATCH_INVARIANCE: _is_set("VLLM_BATCH_INVARIANT"),
         needs.DRAFT_KV: method not in (None, *DRAFTERS_WITH_NO_MODEL),
         needs.DEEP_MTP: drafter and drafter.use_multi_module_mtp(),
         needs.DFLASH: method in ("dflash", "dspark"),
@@ -35,13 +40,17 @@ def met_by(layout: Layout, config: Any, args: Any) -> set[str]:
     return needs.with_implied(needs.of_layout(layout) | of_flags | of_connectors)
 
 
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") != "0"
+
+
 def _of_connectors(args: Any) -> set[str]:
     if not args.kv_offloading_size:
         transfer = args.kv_transfer_config
         return _of_transfer_config(vars(transfer)) if transfer else set()
     if args.kv_offloading_backend != "native":
         return {needs.CONNECTOR}
-    is_simple = int(os.environ.get("VLLM_USE_SIMPLE_KV_OFFLOAD", "0"))
+    is_simple = _is_set("VLLM_USE_SIMPLE_KV_OFFLOAD")
     return {needs.SIMPLE_OFFLOAD if is_simple else needs.OFFLOADING}
 
 

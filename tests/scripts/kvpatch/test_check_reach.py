@@ -27,7 +27,7 @@ GPT_OSS = {
 }
 
 
-def met(*groups, unit=None, cache_dtype="auto", **flags):
+def met(*groups, unit=None, specs=(), cache_dtype="auto", **flags):
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             quantization=None, use_mla=False, is_multimodal_model=False
@@ -43,13 +43,17 @@ def met(*groups, unit=None, cache_dtype="auto", **flags):
         "kv_events_config": None,
         "pipeline_parallel_size": 1,
     }
-    return reach.met_by(Layout(groups, unit), config, SimpleNamespace(**args | flags))
+    return reach.met_by(
+        Layout(groups, unit), specs, config, SimpleNamespace(**args | flags)
+    )
 
 
 def test_a_plain_deployment_meets_no_need_but_its_layers():
     assert met(FULL) == {needs.CACHING}
     assert met(FULL, WINDOW) == {needs.CACHING, needs.WINDOW, needs.HYBRID}
     assert met(FULL, cache_dtype="fp8") == {needs.CACHING, needs.QUANTIZED}
+    strided = SimpleNamespace(block_stride_alignment=16)
+    assert met(FULL, specs=[strided]) == {needs.CACHING, needs.OWN_STRIDE}
     assert needs.MAMBA in met(FULL, Group("APluginsManager", 16))
 
 
@@ -110,7 +114,7 @@ def test_a_window_model_with_no_flags_is_spared_the_others(check_window_model):
     assert aside["copy-precedes-flush"] == needs.CONNECTOR
     assert aside["retention-without-caching"] == needs.NO_CACHING
     assert aside["stale-page-padding"] == needs.QUANTIZED
-    assert "streaming-stale-key" in [probe["name"] for probe in report["probes"]]
+    assert "waiting-hit-ends-admission" in [p["name"] for p in report["probes"]]
 
 
 def test_a_scheduler_class_that_only_the_built_model_names_is_probed(

@@ -17,6 +17,18 @@ from kvpatch.sim.capabilities import planner
 NAMES = {words: name for name, words in vars(needs).items() if isinstance(words, str)}
 # A probe may play a connector's part itself, by the calls that one would make.
 MAY_BE_PLAYED = needs.CONNECTORS | {needs.CONNECTOR}
+# Most layouts have these for the probe's convenience, so none must account for them.
+USUAL = {
+    needs.CACHING,
+    needs.DENSE_RETENTION,
+    needs.STREAMING,
+    needs.OWN_STRIDE,
+    needs.BATCH_INVARIANCE,
+}
+OF_FIELD = {
+    "kv_quant_mode": needs.QUANTIZED,
+    "block_stride_alignment": needs.OWN_STRIDE,
+}
 
 
 def of_simulator(_, layout, *args, connector=None, **options):
@@ -29,8 +41,12 @@ def of_override(_, **settings):
 
 
 def of_layer(kind, *args, **fields):
-    quantized = {needs.QUANTIZED} if fields.get("kv_quant_mode") else set()
-    return needs.OF_KIND.get(kind, set()) | quantized
+    of_fields = {need for name, need in OF_FIELD.items() if fields.get(name)}
+    return needs.OF_KIND.get(kind, set()) | of_fields
+
+
+def of_request(*args, resumable=False, **options):
+    return {needs.STREAMING} if resumable else set()
 
 
 def of_plan(config, layers, *args, **options):
@@ -56,12 +72,12 @@ def needs_met_by_running(probe, monkeypatch):
         monkeypatch.setattr(owner, name, watched)
 
     watch(Simulator, "__init__", of_simulator)
+    watch(Simulator, "request", of_request)
     watch(Subject, "override", of_override)
     watch(specs, "layer", of_layer)
     watch(planner(), "get_kv_cache_groups", of_plan)
     with suppress(Exception):  # test_probes.py sees that each probe answers.
         probe.run()
-    # Caching is on unless a layout turns it off, so no probe has to account for it.
     return set().union(*calls, {needs.CACHING}) if calls else None
 
 
@@ -84,7 +100,7 @@ def test_a_probe_states_what_its_layout_has(probe, monkeypatch):
         f"{where}, remove {spelt(absent)}: the probe's own layout does without"
     )
     if probe.kind is Kind.FAULT:
-        unstated = met - needs.with_implied(stated) - {needs.CACHING}
+        unstated = met - needs.with_implied(stated) - USUAL
         assert not unstated, (
             f"{where}, account for {spelt(unstated)}, which the probe's layout has. "
             "Put each in needs= if the fault can't happen without it, and otherwise "

@@ -15,7 +15,11 @@ MLA = "MLA layers"
 TWO_FULL = "two full-attention groups"
 QUANTIZED = "a quantized KV cache"
 NO_HYBRID_MANAGER = "--disable-hybrid-kv-cache-manager"
+OWN_STRIDE = "layers with a block stride of their own"
 IMAGES = "multimodal input"
+STREAMING = "streaming input, as to a realtime speech model"
+BATCH_INVARIANCE = "VLLM_BATCH_INVARIANT"
+DENSE_RETENTION = "dense retention, or a retention interval"
 DRAFTER = "speculative decoding"
 DRAFT_KV = "an EAGLE, MTP or DFlash drafter"
 DEEP_MTP = "multi-module MTP"
@@ -73,6 +77,8 @@ def of_layout(layout: Layout) -> set[str]:
         NO_CACHING: not layout.prefix_caching,
         PARTIAL: layout.unit or has_finer_default_unit,
         TWO_FULL: kinds.count("full") + kinds.count("mla") > 1,
+        BATCH_INVARIANCE: layout.prefill_chunk_alignment > 1,
+        DENSE_RETENTION: layout.retention != 0,
         IMAGES: layout.encoder_budget,
         DRAFTER: layout.spec_tokens,
         DRAFT_KV: layout.lookahead,
