@@ -53,14 +53,15 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
-def needs_vllm(item):
-    return "tree" in item.fixturenames or item.get_closest_marker("needs_vllm")
+def is_for_the_rig(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return "tree" in item.fixturenames or marks & {"needs_vllm", "slow"}
 
 
 def pytest_collection_modifyitems(items):
     """A test marked `patch(NAME)` belongs to the pins whose series has that patch."""
     if not HAS_VLLM:
-        items[:] = [item for item in items if not needs_vllm(item)]
+        items[:] = [item for item in items if not is_for_the_rig(item)]
     marks = {item: mark for item in items if (mark := item.get_closest_marker("patch"))}
     if not marks:
         return
@@ -79,8 +80,8 @@ def pytest_report_header():
 def pytest_terminal_summary(terminalreporter):
     if not HAS_VLLM:
         terminalreporter.write_line(
-            "Only the tests that need no vLLM ran. `scripts/test` sets vLLM up, and "
-            "runs the rest."
+            "Only the quick tests that need no vLLM ran. `scripts/test` sets vLLM up "
+            "and runs the rest; add --all for the slow ones."
         )
 
 

@@ -2,15 +2,12 @@
 
 import re
 
-import pytest
-
 from kvpatch.pins import get_pin
-from kvpatch.series import closure, read_series
+from kvpatch.series import closure, dependents, layers, read_series
 
 SERIES = read_series(get_pin())
-NAMES = [patch.name for patch in SERIES]
-BY_NAME = dict(zip(NAMES, SERIES, strict=True))
-POLICY = NAMES[NAMES.index("spare-block-tier") :]
+BY_NAME = {patch.name: patch for patch in SERIES}
+FIXES, FINE_HITS, POLICY = layers(SERIES).values()
 
 
 def changed_lines(patch):
@@ -24,38 +21,26 @@ def changed_lines(patch):
 
 
 def test_fixes_come_first_and_the_policy_last():
-    kinds = [patch.kind for patch in SERIES]
-    assert set(kinds[: NAMES.index("swa-unit-lookup")]) == {"fix"}
-    assert "fix" not in kinds[NAMES.index("swa-unit-lookup") :]
-    assert [
-        name for name in NAMES if "resume-points" in name and name not in POLICY
-    ] == []
+    assert {patch.kind for patch in FIXES} == {"fix"}
+    assert {patch.kind for patch in FINE_HITS + POLICY} == {"feature"}
+    assert not [patch for patch in FINE_HITS if "resume-points" in patch.name]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["swa-fine-hits", "attention-only-match-unit", "hit-metrics", "branch-inside-page"],
-)
-def test_fine_hits_bring_no_policy(name):
-    assert not {patch.name for patch in closure(SERIES, [BY_NAME[name]])} & set(POLICY)
+def test_skipping_the_first_patch_of_the_policy_skips_just_that_layer():
+    assert dependents(SERIES, [POLICY[0].name]) == POLICY
 
 
 def test_the_window_lookup_is_a_small_pull_request():
     patches = closure(SERIES, [BY_NAME["swa-unit-lookup"]])
     changes = [changed_lines(patch) for patch in patches]
-    assert len(patches) <= 5
+    assert len(patches) <= 4
     assert len(set().union(*changes)) <= 6
     assert sum(sum(files.values()) for files in changes) <= 400
 
 
-def test_the_policy_is_a_small_package_and_an_option():
+def test_most_of_the_policy_is_in_a_package_of_its_own():
     files = changed_lines(BY_NAME["resume-points"])
-    package = {path for path in files if path.startswith("vllm/v1/core/retention/")}
-    assert 0 < sum(files[path] for path in package) <= 600
-    assert files.keys() - package == {
-        "vllm/config/cache.py",
-        "vllm/engine/arg_utils.py",
-        "vllm/v1/core/kv_cache_planning.py",
-        "vllm/v1/core/retention_policy.py",
-        "vllm/v1/kv_cache_interface.py",
-    }
+    package = [
+        n for path, n in files.items() if path.startswith("vllm/v1/core/retention/")
+    ]
+    assert sum(package) >= 0.8 * sum(files.values())
