@@ -94,7 +94,7 @@ def fill_and_run(layout, pools):
     batches, tokens = [], 0
     for num_blocks in pools:
         simulator = Simulator(replace(layout, num_blocks=num_blocks))
-        for token in range(50):
+        for token in range(72):
             simulator.add([token] * 1000, max_tokens=500)
         while simulator.scheduler.requests:
             output = simulator.step()
@@ -105,7 +105,10 @@ def fill_and_run(layout, pools):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-@pytest.mark.parametrize("layout, pools", [(QWEN, [200]), (MTP, [397, 400, 403, 406])])
+@pytest.mark.parametrize(
+    "layout, pools",
+    [(QWEN, [200]), pytest.param(MTP, [397, 400, 403, 406], marks=pytest.mark.slow)],
+)
 def test_a_full_pool_runs_as_many_requests(layout, pools, async_scheduling):
     """With drafts one request is 3% of a pool, so the sizes span one's blocks."""
     layout = replace(layout, async_scheduling=async_scheduling)
