@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmark.layouts import BUILT_IN, FOR_TRACES, NAMED, REAL_PROPORTIONS
+from benchmark.layouts import FOR_LOAD, FOR_PREFILL, NAMED
 from kvpatch.advise.description import MAX_BLOCKS
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.traffic.options import add_flags, whole_number
@@ -15,8 +15,7 @@ from kvpatch.traffic.synthetic import SYNTHETIC
 from rig import bootstrap
 from rig.paths import ROOT
 
-PARTS = ("prefill", "hits", "pool", "cost", "uptime", "lookup", "ttft")
-_OTHER_PARTS = ("offload", "search", "tier-search", "load")
+PARTS = "prefill", "offload", "search", "tier-search", "load", "ttft"
 MAX_REQUESTS = 2000
 IN_FLIGHT = 16
 
@@ -45,8 +44,8 @@ def _pool_sizes(text: str) -> list[PoolSize]:
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
-        description="Measure stock vLLM beside patched, first in a full pool. "
-        "See docs/benchmark-usage.md.",
+        description="Measure stock vLLM beside patched, in a full pool. "
+        "See docs/benchmark.md.",
         epilog="An option that takes NAME... may also be repeated.",
     )
     add = parser.add_argument_group("what to measure").add_argument
@@ -56,37 +55,20 @@ def parser() -> argparse.ArgumentParser:
             flag, nargs="+", action="extend", metavar="NAME", choices=choices, help=help
         )
 
-    add_list(
-        "--part",
-        f"{', '.join(PARTS)} (the default), and {', '.join(_OTHER_PARTS)}",
-        (*PARTS, *_OTHER_PARTS),
-    )
+    add_list("--part", f"{', '.join(PARTS)} (default: the first)", PARTS)
     add_list(
         "--layout",
         f"{', '.join(NAMED)}, a file, a log, or a description such as "
-        f"'{BUILT_IN['swa-128']}' (default: {', '.join(REAL_PROPORTIONS)} for "
-        f"`prefill`; {', '.join(FOR_TRACES)} for a trace's `hits`; else the others)",
+        f"'{NAMED['qwen']}' (default: {', '.join(FOR_PREFILL)}; for `load`, "
+        f"{', '.join(FOR_LOAD)})",
     )
     workloads = (*SYNTHETIC, "tenants", "trace")
     add_list(
         "--workload",
-        f"{', '.join(workloads)} (default: the last two in `prefill`, else the rest)",
+        f"{', '.join(workloads)} (default: the traces, or else tenants)",
         workloads,
     )
-    pools = parser.add_mutually_exclusive_group()
-    pools.add_argument(
-        "--pools",
-        type=whole_number(1, 64),
-        metavar="N",
-        help="how many pool sizes in `hits`, from the smallest that starts to one that "
-        "evicts nothing; 1 runs the latter alone (default: 6)",
-    )
-    pools.add_argument(
-        "--blocks",
-        type=_sizes(MAX_BLOCKS),
-        metavar="N,N",
-        help="these pool sizes, in blocks",
-    )
+    add("--blocks", type=_sizes(MAX_BLOCKS), metavar="N,N", help="the pools, in blocks")
     add(
         "--pool-size",
         type=_pool_sizes,
@@ -106,7 +88,7 @@ def parser() -> argparse.ArgumentParser:
         type=whole_number(1, 1024),
         default=IN_FLIGHT,
         metavar="N",
-        help="`prefill` runs one pool again with this many requests at once; 1 leaves "
+        help="`prefill` runs again with this many requests at once; 1 leaves "
         "that out (default: %(default)s)",
     )
     add(
@@ -126,16 +108,10 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--aged",
         type=whole_number(1),
-        default=20_000,
+        default=5000,
         metavar="N",
-        help="the requests that the aged servers of `uptime` and `load` have served "
+        help="the requests that the aged server of `load` has served "
         "(default: %(default)s)",
-    )
-    add(
-        "--full-pool",
-        action="store_true",
-        help="in `hits` and `cost`, start from a pool full of unrelated prompts, "
-        "as in a server that has run for a while",
     )
     add(
         "--repeats",
@@ -154,8 +130,7 @@ def parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="FILE",
-        help="a trace in any form that `kvpatch advise` reads; repeat it for more, "
-        "which only `prefill` and `offload` replay",
+        help="a trace in any form that `kvpatch advise` reads; repeat it for more",
     )
     add("--tokenizer", metavar="MODEL", help="for a trace that holds text")
     add("--chat-template", metavar="FILE", help="instead of the tokenizer's own")
@@ -167,15 +142,12 @@ def parser() -> argparse.ArgumentParser:
         type=Path,
         default=ROOT / ".work" / "bench",
         metavar="DIR",
-        help="where results.json, results.md and benchmark.png go "
-        "(default: .work/bench)",
+        help="where results.json and results.md go (default: .work/bench)",
     )
-    add("--every-pool", action="store_true", help="print a row for each pool size")
     add(
         "--update-docs",
         action="store_true",
-        help="put the tables of the parts that ran in docs/benchmark.md and "
-        "docs/offload.md",
+        help="put the tables of the parts that ran in docs/benchmark.md",
     )
     add(
         "--docs-section",
@@ -185,9 +157,8 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--check",
         action="store_true",
-        help="exit with 1 if, in any pool, patched hits less than stock in `hits`, or "
-        "needs over 1.02 times its prefill in `prefill` or `offload`, or if a search "
-        "finds losses beyond its limits",
+        help="exit with 1 if the series needs over 1.02 times stock's prefill in "
+        "`prefill` or `offload`, or if a search finds losses beyond its limits",
     )
     add("--no-cache", action="store_true", help="replay stock's hits, even if cached")
     return parser
@@ -198,27 +169,13 @@ def main() -> int:
     args = options.parse_args()
     if "trace" in (args.workload or ()) and not args.trace:
         options.error("--workload trace needs --trace FILE")
-    if args.trace and args.workload and "trace" not in args.workload:
-        args.workload.append("trace")
-    if args.tier_size and "offload" not in (args.part or ()):
+    args.part = args.part or ["prefill"]
+    if args.tier_size and "offload" not in args.part:
         options.error("--tier-size needs the part `offload`")
-    named = set(args.workload or SYNTHETIC)
-    if not named & set(SYNTHETIC):
-        one_trace = named == {"trace"} and len(args.trace) == 1
-        args.part = args.part or ["hits" if one_trace else "prefill"]
-        if {"pool", "cost", *["hits"] * (len(args.trace) != 1)} & set(args.part):
-            options.error(f"those parts need a --workload of {', '.join(SYNTHETIC)}")
-    args.part = args.part or PARTS
-    replays_all = {"prefill", "offload"} & set(args.part)
-    needs_replay = args.trace or (
-        args.check and not {"search", "tier-search"} & set(args.part)
-    )
-    if needs_replay and not (replays_all or "hits" in args.part):
-        options.error(
-            "--trace and --check need the part `prefill` or `hits`, or `offload`"
-        )
-    if len(args.trace) > 1 and not replays_all:
-        options.error("a second --trace needs the part `prefill` or `offload`")
+    if args.trace and not {"prefill", "offload"} & set(args.part):
+        options.error("--trace needs the part `prefill` or `offload`")
+    if args.check and set(args.part) <= {"load", "ttft"}:
+        options.error("--check has no limit for `load` or `ttft`")
     if args.tree and not (args.tree / "vllm" / "__init__.py").is_file():
         options.error(f"--tree {args.tree} is no vLLM source tree")
     try:

@@ -9,7 +9,18 @@ from kvpatch.advise.description import Description
 from kvpatch.sim import Layout
 from kvpatch.traffic.files import BadInput
 
-BUILT_IN = {
+NAMED = {
+    "qwen": "full page=832; mamba page=832 count=3; unit=64",
+    "dflash": "full page=1664 count=2; mamba page=1664 count=5; "
+    "dflash page=1664 window=2048; unit=64 spec_tokens=3",
+    "gemma": "full page=128; swa page=128 window=1024 count=5; unit=64",
+    "gemma-256": "full page=256; swa page=256 window=1024 count=5; unit=64",
+    "gemma-128": "full page=128; swa page=128 window=1024 count=5; unit=16",
+    "gemma-64": "full page=64; swa page=64 window=1024 count=5; unit=16",
+    "gemma-4": "full page=32; swa page=16 window=1024 count=5",
+    "gpt-oss": "full page=16; swa page=16 window=128",
+    "glm-5.3": "mla page=3584; mamba page=3584; swa page=64 window=2048; "
+    "unit=64 spec_tokens=3",
     "swa-128": "full page=128; swa page=128 window=1024; unit=16",
     "hybrid-816": "full page=816; mamba page=816; swa page=816 window=2048; "
     "unit=16 spec_tokens=3",
@@ -19,25 +30,9 @@ BUILT_IN = {
     "unit=64 spec_tokens=3",
     "dflash-4608": "full page=4608; mamba page=4608; dflash page=2304 window=2048; "
     "unit=128 spec_tokens=3",
-    "glm-5.3": "mla page=3584; mamba page=3584; swa page=64 window=2048; "
-    "unit=64 spec_tokens=3",
-    "gemma-4": "full page=32; swa page=16 window=1024 count=5",
-    "gpt-oss": "full page=16; swa page=16 window=128",
 }
-REAL_PROPORTIONS = {
-    "qwen": "full page=832; mamba page=832 count=3; unit=64",
-    "dflash": "full page=1664 count=2; mamba page=1664 count=5; "
-    "dflash page=1664 window=2048; unit=64 spec_tokens=3",
-    "gemma": "full page=256; swa page=256 window=1024 count=5; unit=64",
-}
-"""These have as many groups of each kind as the models do."""
-_REAL_GEMMA = {
-    f"gemma-{n}": f"full page={n}; swa page={n} window=1024 count=5; unit=16"
-    for n in (64, 128)
-}
-NAMED = BUILT_IN | REAL_PROPORTIONS | _REAL_GEMMA
-FOR_UPTIME = ("swa-128",)
-FOR_TRACES = ("dflash-1648", "hybrid-4544", "dflash-4608")
+FOR_PREFILL = "qwen", "dflash", "gemma"
+FOR_LOAD = "qwen", "gemma-4"
 DENSE_BY_DEFAULT = ("0.28.0",)
 """The pins whose retention is dense unless it is set."""
 
@@ -60,15 +55,6 @@ def describe(argument: str, dense: bool) -> tuple[str, Description]:
     if not os.path.exists(argument):
         raise BadInput(argument[:80], f"no such file, nor one of {', '.join(NAMED)}")
     return Path(argument).stem, description.load(argument, dense)
-
-
-def load_all(arguments: Iterable[str], dense: bool = False) -> dict[str, Layout]:
-    return {name: x.layout for name, x in describe_all(arguments, dense).items()}
-
-
-def load(argument: str, dense: bool = False) -> tuple[str, Layout]:
-    name, described = describe(argument, dense)
-    return name, described.layout
 
 
 def parse(source: str, lines: Iterable[tuple[int, str]], dense: bool = False) -> Layout:

@@ -1,140 +1,192 @@
-"""The scheduler's time under load, and its memory after many requests."""
+"""The scheduler's CPU time and memory: idle, saturated, on a long prompt, and aged."""
 
 import gc
 import itertools
-import sys
 import time
-from collections.abc import Iterator, Sequence
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from benchmark.meters import frozen_heap
 from benchmark.report import Table
-from benchmark.sides import Sides
+from benchmark.sides import NO_UNIT, PATCHED, STOCK, STOCK_UNIT, VARIANTS, Sides
 from kvpatch.sim import Layout, Simulator
 from kvpatch.traffic.replay import tokens_of
 
-_PROMPT, _SYSTEM_PROMPT, _ABORTED = 1500, 1000, 1 << 20
-_RUNNING = 1, 200, 1000
+PROMPT, REPLY = 1500, 32
+RUNNING = 1000
+LONG_PROMPT = 1 << 20
+_CHATS, _TURNS = 8, 4
+_ROUNDS = 4
+
+_texts = itertools.count(10)
+
+_Work = Callable[[], int]
+"""Adds requests and runs them to their end. Returns how many."""
 
 
 @dataclass(frozen=True)
-class _Row:
+class Row:
     layout: str
     case: str
-    stock_seconds: float
-    patched_seconds: float
-    """For one request."""
-    stock_worst_step_seconds: float
-    patched_worst_step_seconds: float
+    seconds: dict[str, float]
+    """For one request, by variant."""
+    peak_bytes: dict[str, int]
 
 
-def _serve(layout: Layout, running: int) -> tuple[float, float]:
-    """Half as many requests again as a full pool can run, all sent at once."""
+def _server(layout: Layout, requests: int, length: int) -> Simulator:
+    """A full pool that holds so many requests of this length."""
     blocks = sum(
-        2 if g.kind == "mamba" else min(_PROMPT, g.window or _PROMPT) // g.page + 2
-        for g in layout.groups
+        2 + layout.spec_tokens
+        if group.kind == "mamba"
+        else min(length, group.window or length) // layout.span(group) + 2
+        for group in layout.groups
     )
-    simulator = Simulator(
-        replace(
-            layout,
-            num_blocks=max(running, 20) * blocks,
-            max_num_seqs=running,
-            max_model_len=2 * _PROMPT,
-            max_batched_tokens=max(8192, 64 * running),
-        )
+    layout = replace(
+        layout,
+        num_blocks=requests * blocks,
+        max_num_seqs=requests,
+        max_model_len=length + 4 * REPLY,
+        max_batched_tokens=max(8192, 64 * requests),
     )
+    simulator = Simulator(layout)
     simulator.fill_pool()
-    count = max(running * 3 // 2, 100)
-    for index in range(count):
-        simulator.add(tokens_of([(index + 10, _PROMPT)]), 24 + index % 16)
-    laps = []
-    with frozen_heap():
-        while simulator.scheduler.requests:
-            start = time.thread_time()
-            simulator.step()
-            laps.append(time.thread_time() - start)
-    return sum(laps) / count, max(laps)
+    return simulator
 
 
-def _abort(layout: Layout) -> tuple[float, float]:
-    """The first step of a very long prompt, on a known system prompt, and its abort."""
-    blocks = sum(2 * _ABORTED // group.page for group in layout.groups)
-    simulator = Simulator(
-        replace(layout, num_blocks=blocks, max_model_len=2 * _ABORTED)
-    )
-    for token in (10, 11):
-        simulator.serve(tokens_of([(1, _SYSTEM_PROMPT), (token, 16 * _PROMPT)]))
-    request = simulator.add(tokens_of([(1, _SYSTEM_PROMPT), (12, _ABORTED)]))
-    simulator.step()
-    with frozen_heap():
+def _chats(simulator: Simulator) -> int:
+    """Conversations that take turns, one request at a time."""
+    chats = [list(tokens_of([(next(_texts), PROMPT)])) for _ in range(_CHATS)]
+    for chat in chats * _TURNS:
+        request = simulator.add(chat, REPLY)
+        simulator.drain()
+        chat[:] = *request.all_token_ids, *[next(_texts)] * 100
+    simulator.hits.clear()
+    return _CHATS * _TURNS
+
+
+def idle(layout: Layout, earlier_requests: int = 0) -> tuple[Simulator, _Work]:
+    simulator = _server(layout, 8 * _CHATS, 2 * PROMPT)
+    for _ in range(earlier_requests // (_CHATS * _TURNS)):
+        _chats(simulator)
+    return simulator, lambda: sum(_chats(simulator) for _ in range(_ROUNDS))
+
+
+def saturated(layout: Layout, running: int) -> tuple[Simulator, _Work]:
+    """A fifth more requests than can run, after a hit that was lost to eviction."""
+    simulator = _server(layout, running, PROMPT)
+    lost = tokens_of([(1, PROMPT)])
+    simulator.serve(lost)
+    simulator.fill_pool()
+    simulator.serve(lost)
+
+    def work() -> int:
+        count = running * 6 // 5
+        for index in range(count):
+            simulator.add(tokens_of([(next(_texts), PROMPT)]), REPLY - index % 16)
+        simulator.drain()
+        return count
+
+    return simulator, work
+
+
+def long_prompt(layout: Layout, length: int) -> tuple[Simulator, _Work]:
+    """A cold prompt, and then its next turn."""
+    simulator = _server(layout, 2, length)
+    first = next(_texts), length
+
+    def work() -> int:
+        for runs in ([first], [first, (next(_texts), REPLY)]):
+            simulator.serve(tokens_of(runs), REPLY)
+        return 2
+
+    return simulator, work
+
+
+_Case = Callable[[Layout, int], tuple[Simulator, _Work]]
+
+
+def seconds(case: _Case, layout: Layout, size: int) -> float:
+    """The time of a request in the step loop, which leaves out its prompt's hashing."""
+    simulator, work = case(layout, size)
+    total, step = 0.0, simulator.step
+
+    def timed_step() -> object:
+        nonlocal total
         start = time.thread_time()
-        simulator.abort(request)
-        return (time.thread_time() - start,) * 2
+        output = step()
+        total += time.thread_time() - start
+        return output
+
+    vars(simulator)["step"] = timed_step
+    gc.freeze()  # As in the engine, the collector skips what was built before.
+    try:
+        count = work()
+    finally:
+        gc.unfreeze()
+    return total / count
 
 
-def _allocations(layout: Layout, requests: int) -> list[int]:
-    """Python's live allocations after half of the requests, and after all. Every
-    other burst resends a cached prompt, and the rest continue a chat."""
-    simulator = Simulator(replace(layout, num_blocks=1000, max_model_len=2 * _PROMPT))
-    tokens, counts = itertools.count(10), []
-    for _ in range(2):
-        for _ in range(requests // 32):
-            for _ in range(8):
-                simulator.add(tokens_of([(1, _SYSTEM_PROMPT)]))
-            chats = [next(tokens) for _ in range(4)]
-            for length in (_PROMPT // 5, _PROMPT // 2):
-                for token in chats:
-                    simulator.add(tokens_of([(token, length)]))
-                simulator.drain()
-            simulator.hits.clear()
-        gc.collect()
-        counts.append(sys.getallocatedblocks())
-    return counts
+def peak_bytes(case: _Case, layout: Layout, size: int) -> int:
+    """The most that the scheduler, its pool and its requests hold at once."""
+    gc.collect()
+    tracemalloc.start()
+    try:
+        _, work = case(layout, size)
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
-def _measure(sides: Sides, layouts: dict[str, Layout], repeats: int) -> Iterator[_Row]:
-    cases = {f"{count:,} running": ("load._serve", count) for count in _RUNNING}
+def cases(aged: int) -> dict[str, tuple[_Case, int]]:
+    return {
+        "idle": (idle, 0),
+        f"idle, after {aged:,}": (idle, aged),
+        f"{RUNNING:,} running": (saturated, RUNNING),
+        f"{LONG_PROMPT:,} tokens": (long_prompt, LONG_PROMPT),
+    }
+
+
+def measure(
+    sides: Sides, layouts: dict[str, Layout], aged: int, repeats: int
+) -> Iterator[Row]:
     for name, layout in layouts.items():
-        for case, (function, *args) in {**cases, "abort": ("load._abort",)}.items():
-            # The sides take turns, and each counts at its fastest.
-            runs = [
-                [
-                    side.call(str(function), replace(layout, unit=None), *args)
-                    for side in (sides.stock, sides.patched)
-                ]
+        variants = sides.variants(layout)
+        for label, (case, size) in cases(aged).items():
+            # The variants take turns, and each counts at its fastest.
+            laps = [
+                {
+                    v: side.call(seconds, case, own, size)
+                    for v, (side, own) in variants.items()
+                }
                 for _ in range(repeats)
             ]
-            yield _Row(
-                name,
-                case,
-                *(min(r[s][i] for r in runs) for i in (0, 1) for s in (0, 1)),
-            )
+            peaks = {
+                variant: side.call(peak_bytes, case, own, size)
+                for variant, (side, own) in variants.items()
+            }
+            fastest = {
+                variant: min(lap[variant] for lap in laps) for variant in variants
+            }
+            yield Row(name, label, fastest, peaks)
 
 
-def _growth(sides: Sides, layouts: dict[str, Layout], requests: int) -> dict[str, int]:
-    counts = {
-        name: sides.patched.call("load._allocations", layout, requests)
-        for name, layout in layouts.items()
-    }
-    return {name: after - before for name, (before, after) in counts.items()}
-
-
-def _table(rows: Sequence[_Row], growth: dict[str, int], requests: int) -> Table:
-    changes = ", ".join(f"{count:+,} on {name}" for name, count in growth.items())
+def table(rows: Sequence[Row]) -> Table:
     return Table(
         "load",
-        f"From request {requests // 2:,} to {requests:,}, the series' live allocations "
-        f"change by {changes}. With no unit, milliseconds for a request and for the "
-        "worst step:",
-        ("layout", "case", "stock", "patched", "ratio", "stock's worst", "worst"),
-        [
-            (
-                *(row.layout, row.case),
-                *(f"{row.stock_seconds * 1e3:.2f}", f"{row.patched_seconds * 1e3:.2f}"),
-                f"{row.patched_seconds / row.stock_seconds:.2f}",
-                f"{row.stock_worst_step_seconds * 1e3:.1f}",
-                f"{row.patched_worst_step_seconds * 1e3:.1f}",
-            )
-            for row in rows
-        ],
+        "Milliseconds for a request, and in brackets the peak megabytes. The last "
+        "column divides the times, with no unit and with it:",
+        ("layout", "case", *VARIANTS, "against stock"),
+        [(row.layout, row.case, *_cells(row)) for row in rows],
     )
+
+
+def _cells(row: Row) -> Iterator[str]:
+    times = row.seconds
+    for variant in VARIANTS:
+        if variant in times:
+            yield f"{times[variant] * 1e3:,.2f} ({row.peak_bytes[variant] / 1e6:,.1f})"
+        else:
+            yield "-"
+    no_unit = times.get(NO_UNIT, times[PATCHED]) / times[STOCK]
+    yield f"{no_unit:.2f} / {times[PATCHED] / times.get(STOCK_UNIT, times[STOCK]):.2f}"

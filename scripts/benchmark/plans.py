@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from benchmark import hits, layouts, offload, prefill
+from benchmark import layouts, prefill
 from benchmark.sides import Side
 from kvpatch.advise.description import Description
 from kvpatch.pins import get_pin
@@ -17,9 +17,8 @@ from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.tokenizing import Source
 from rig import trees
 
-_HITS_POOLS = 6
+_POOL, _TIERS = 500_000, (2_000_000, 4_000_000)
 _TRACE_NAMES = {formats.SESSIONS: "agents", formats.MOONCAKE: "chats"}
-_load = trace.load
 
 
 class Plans:
@@ -40,82 +39,53 @@ class Plans:
     def layouts_or(self, default: Iterable[str]) -> dict[str, Layout]:
         return {name: x.layout for name, x in self._descriptions(default).items()}
 
-    def synthetic_or(self, default: Iterable[str] = synthetic.SYNTHETIC) -> list[str]:
-        names = dict.fromkeys(self._args.workload or default)
-        return [name for name in names if name in synthetic.SYNTHETIC]
-
-    def _trace(self, path: Path, sampled: bool) -> trace.Trace:
+    def _trace(self, path: Path) -> trace.Trace:
         args = self._args
         settings = options.from_flags(args)
-        if not sampled:
-            settings = replace(settings, max_requests=None)
         if args.tokenizer:  # vLLM renders the text.
             flags = (
                 ("--chat-template", args.chat_template) if args.chat_template else ()
             )
             source = Source(args.tokenizer, flags)
             tree = args.tree.resolve() if args.tree else trees.stock(get_pin(args.pin))
-            with closing(Side("reader", tree)) as side:
-                found = side.call("plans._load", path, settings, source)
+            with closing(Side(tree)) as side:
+                found = side.call(trace.load, path, settings, source)
         else:
-            found = _load(path, settings)
+            found = trace.load(path, settings)
         count = len(found.workload.calls)
         summary = f"{path.name}: {count:,} requests from {found.sessions:,} records."
         self.notes.append(" ".join([summary, *found.notes]))
         return found
 
-    def sweeps(self) -> list[hits.Sweep]:
-        args = self._args
-        traffic: list[tuple[Workload, Iterable[str]]] = [
-            (synthetic.synthetic(name), layouts.BUILT_IN)
-            for name in self.synthetic_or()
-        ]
-        if len(args.trace) == 1:
-            found = self._trace(args.trace[0], sampled=False)
-            traffic.append((found.workload, layouts.FOR_TRACES))
-        pools = args.blocks or args.pools or _HITS_POOLS
-        return [
-            hits.Sweep(workload, name, layout, pools, args.full_pool)
-            for workload, default in traffic
-            for name, layout in self.layouts_or(default).items()
-        ]
-
     def cases(self) -> list[prefill.Case]:
+        """Given pools all run with company too. Of the default ones, only one does."""
         cases, in_flight = [], self._args.in_flight
         for workload, share in self._workloads():
-            described = self._descriptions(layouts.REAL_PROPORTIONS)
-            pools = {
-                name: self._pools(share, name, description)
-                or prefill.pool_sizes(workload)
-                for name, description in described.items()
-            }
+            given = self._pools(share)
+            default = prefill.pool_sizes(workload)
+            pools = {name: sizes or default for name, sizes in given.items()}
             kept = self._fitting(workload, pools)
             for name, sizes in pools.items():
-                case = prefill.Case(kept, name, described[name].layout, sizes)
-                cases.append(case)
-                if in_flight > 1:
-                    middle = sizes[len(sizes) // 2]
-                    cases.append(replace(case, pools=[middle], in_flight=in_flight))
+                case = prefill.Case(kept, name, self.layouts[name], 0)
+                cases += [replace(case, pool_tokens=size) for size in sizes]
+                busy = (given[name] or [sizes[len(sizes) // 2]]) * (in_flight > 1)
+                cases += [
+                    replace(case, pool_tokens=x, in_flight=in_flight) for x in busy
+                ]
         return cases
 
-    def tiers(self) -> list[offload.Case]:
+    def tiers(self) -> list[prefill.Case]:
         cases = []
         for workload, share in self._workloads():
-            described = self._descriptions(layouts.REAL_PROPORTIONS)
-            pools = {
-                name: self._pools(share, name, description) or [offload.POOL]
-                for name, description in described.items()
-            }
+            pools = {name: x or [_POOL] for name, x in self._pools(share).items()}
             kept = self._fitting(workload, pools)
-            for name, description in described.items():
-                given = _in_tokens(
-                    self._args.tier_size, "--tier-size", name, description
-                )
+            for name, described in self._descriptions(layouts.FOR_PREFILL).items():
+                given = _in_tokens(self._args.tier_size, "--tier-size", name, described)
                 tiers = sorted({round(size * share) for size in given})
                 cases += [
-                    offload.Case(kept, name, description.layout, pool, tier)
+                    prefill.Case(kept, name, described.layout, pool, tier)
                     for pool in pools[name]
-                    for tier in tiers or offload.TIERS
+                    for tier in tiers or _TIERS
                 ]
         return cases
 
@@ -132,26 +102,30 @@ class Plans:
         """Yield each workload of `prefill`, and its share of the whole trace."""
         names = set()
         for path in self._args.trace:
-            found = self._trace(path, sampled=True)
+            found = self._trace(path)
             name = path.name.partition(".")[0]
             if not self._args.trace_block:  # Or else it was converted to that format.
                 name = _TRACE_NAMES.get(found.format, name)
             name = str(path) if name in names else name
             names.add(name)
             yield Workload(name, found.workload.calls), found.share
-        for name in self.synthetic_or(()):
-            yield synthetic.synthetic(name), 1
-        if "tenants" in (self._args.workload or ["tenants"]):
-            yield synthetic.tenants(), 1
+        default = () if self._args.trace else ["tenants"]
+        for name in dict.fromkeys(self._args.workload or default):
+            if name == "tenants":
+                yield synthetic.tenants(), 1
+            elif name != "trace":
+                yield synthetic.synthetic(name), 1
 
-    def _pools(self, share: float, name: str, described: Description) -> list[int]:
-        """In tokens. The sizes given are for the whole trace, so a sample gets less."""
-        args = self._args
-        per_token = prefill.blocks_per_token(described.layout)
-        sizes = _in_tokens(args.pool_size, "--pool-size", name, described) or [
-            count / per_token for count in args.blocks or ()
-        ]
-        return sorted({round(size * share) for size in sizes})
+    def _pools(self, share: float) -> dict[str, list[int]]:
+        """Those given, in tokens. A sample of a trace gets its share of each."""
+        args, pools = self._args, {}
+        for name, described in self._descriptions(layouts.FOR_PREFILL).items():
+            per_token = prefill.blocks_per_token(described.layout)
+            sizes = _in_tokens(args.pool_size, "--pool-size", name, described) or [
+                count / per_token for count in args.blocks or ()
+            ]
+            pools[name] = sorted({round(size * share) for size in sizes})
+        return pools
 
 
 def _in_tokens(

@@ -1,82 +1,101 @@
-"""Queues replays on both sides. Stock's never change, so they are kept."""
+"""Replays a workload on either side. Stock's outcomes never change, so are kept."""
 
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict
-from functools import cache
+from dataclasses import asdict, dataclass, replace
+from functools import cache, lru_cache
 from pathlib import Path
 
-from benchmark.sides import Side, Sides
+from benchmark.sides import Side
 from kvpatch.files import replace_file
-from kvpatch.sim import Layout
+from kvpatch.sim import Layout, Simulator
+from kvpatch.sim.connectors import cpu_offload
+from kvpatch.traffic import yardsticks
 from kvpatch.traffic.calls import Workload
-from kvpatch.traffic.replay import Replay
+from kvpatch.traffic.replay import Replayer
+from kvpatch.traffic.yardsticks import Score
 from rig.paths import SCRIPTS
 
-Key = tuple[int, str]
-"""A pool's size, and a variant."""
-Plan = dict[Key, tuple[Side, Layout]]
+_CODE = "benchmark/replays.py", "kvpatch/traffic/replay.py", "kvpatch/sim/*.py"
+"""What an outcome depends on, beside its job and the release."""
 
 
-def start(
-    sides: Sides,
-    workload: Workload,
-    plan: Plan,
-    folder: Path | None,
-    full_pool: bool,
-    in_flight: int = 1,
-) -> Callable[[], dict[Key, Replay]]:
-    """Queue the replays, and return a function that waits for them."""
-    paths = {
-        (side, layout): folder / _name(workload, layout, full_pool, in_flight)
-        for side, layout in plan.values()
-        if folder and side is sides.stock
-    }
-    found = {
-        run: Replay(**json.loads(path.read_text()))
-        for run, path in paths.items()
-        if path.exists()
-    }
-    futures = {
-        (side, layout): side.submit(
-            "driver.replay_one", workload, layout, full_pool, in_flight
-        )
-        for side, layout in dict.fromkeys(plan.values())
-        if (side, layout) not in found
-    }
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    layout: Layout
+    tier_blocks: int = 0
+    in_flight: int = 1
 
-    def wait() -> dict[Key, Replay]:
-        for run, future in futures.items():
-            found[run] = future.result()
-            if run in paths:
-                paths[run].parent.mkdir(parents=True, exist_ok=True)
-                replace_file(paths[run], json.dumps(asdict(found[run])).encode())
-        if in_flight == 1:
-            for (_, variant), run in plan.items():
-                _check_limits(workload, found[run], f"{variant} on {run[1]}")
-        return {key: found[run] for key, run in plan.items()}
+
+@dataclass(frozen=True)
+class Outcome:
+    score: Score
+    mean_in_flight: float
+    blocks_stored: int
+    blocks_loaded: int
+
+
+def start(side: Side, job: Job, folder: Path | None) -> Callable[[], Outcome]:
+    """Queue a job unless `folder` has its outcome, and return a function that waits."""
+    path = folder and folder / _file_name(job)
+    if path and path.exists():
+        kept = json.loads(path.read_text())
+        return lambda: Outcome(**kept | {"score": Score(**kept["score"])})
+    future = side.submit(replay, job)
+
+    def wait() -> Outcome:
+        outcome = future.result()
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, json.dumps(asdict(outcome)).encode())
+        return outcome
 
     return wait
 
 
-def _check_limits(workload: Workload, replay: Replay, who: str) -> None:
-    pairs = zip(replay.hits, workload.limits, strict=True)
-    for index, (hit, limit) in enumerate(pairs):
+def replay(job: Job) -> Outcome:
+    """Runs in a `Side`. The pool and the tier start full of unrelated prompts."""
+    tier = cpu_offload(job.tier_blocks) if job.tier_blocks else {}
+    simulator = Simulator(job.layout, **tier)
+    built = simulator.layout
+    simulator.layout = replace(built, num_blocks=max(built.num_blocks, job.tier_blocks))
+    simulator.fill_pool()
+    simulator.layout = built
+    found = _replayer(job.workload).run(simulator, in_flight=job.in_flight)
+    simulator.drain()
+    if job.in_flight == 1:
+        _check_limits(job, found.hits)
+    return Outcome(
+        yardsticks.score(job.workload, found.hits, found.recomputed),
+        found.mean_in_flight,
+        simulator.worker.blocks_stored,
+        simulator.worker.blocks_loaded,
+    )
+
+
+@lru_cache(maxsize=1)
+def _replayer(workload: Workload) -> Replayer:
+    """It keeps the hashes, which would be most of each further run."""
+    return Replayer(workload)
+
+
+def _check_limits(job: Job, hits: list[int]) -> None:
+    for index, (hit, limit) in enumerate(zip(hits, job.workload.limits, strict=True)):
         if hit > limit:
             raise RuntimeError(
-                f"request {index} of {workload.name} hits {hit} tokens, but only "
-                f"{limit} were ever computed: {who}"
+                f"request {index} of {job.workload.name} hits {hit} tokens, but only "
+                f"{limit} were ever computed: {job.layout}"
             )
 
 
 @cache
 def _code() -> bytes:
-    patterns = "benchmark/driver.py", "kvpatch/traffic/replay.py", "kvpatch/sim/*.py"
-    paths = (path for pattern in patterns for path in sorted(SCRIPTS.glob(pattern)))
+    paths = (path for pattern in _CODE for path in sorted(SCRIPTS.glob(pattern)))
     return b"".join(path.read_bytes() for path in paths)
 
 
-def _name(workload: Workload, layout: Layout, full_pool: bool, in_flight: int) -> str:
-    inputs = f"{workload.digest} {full_pool} {in_flight} {layout}"
+def _file_name(job: Job) -> str:
+    inputs = f"{job.workload.digest} {job.tier_blocks} {job.in_flight} {job.layout}"
     return f"{hashlib.sha256(inputs.encode() + _code()).hexdigest()[:32]}.json"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpatch.files import replace_file
+from kvpatch.report import markdown
 
 
 @dataclass(frozen=True)
@@ -22,24 +23,10 @@ class Table:
     """How many columns, from the left, hold words and not figures."""
 
     def markdown(self) -> str:
-        """Padded, so that it reads in a terminal too."""
         if not self.rows:
             return self.caption
-        columns = []
-        for index, cells in enumerate(zip(self.header, *self.rows, strict=True)):
-            width = max(3, *map(len, cells))
-            words = index < self.labels
-            title, *body = (c.ljust(width) if words else c.rjust(width) for c in cells)
-            columns.append([title, "-" * (width - 1) + ("-" if words else ":"), *body])
-        lines = (f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
+        lines = markdown(self.header, self.rows, self.labels)
         return "\n".join([self.caption, "", *lines])
-
-
-def grid(name: str, caption: str, cells: dict[tuple[str, str], str]) -> Table:
-    """A row for each layout and a column for each workload; the keys are both."""
-    layouts, workloads = (dict.fromkeys(part) for part in zip(*cells, strict=True))
-    rows = [(x, *(cells[x, workload] for workload in workloads)) for x in layouts]
-    return Table(name, caption, ("layout", *workloads), rows, labels=1)
 
 
 def machine() -> str:

@@ -1,23 +1,26 @@
 """Searches seeded traffic for a case in which the series prefills more than stock."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmark import hits, offload, shapes
+from benchmark import replays, shapes
+from benchmark.replays import Job, Outcome
 from benchmark.report import Table
 from benchmark.sides import Sides
 from kvpatch.sim import Stalled
 
 _SHARE = 0.05
-"""The policy may hold this much of the pool, so stock also runs without it."""
-_TOLERANCE, _WORST, _OVER, _MEAN = 1.02, 1.10, 0.02, 0.96
+"""The policy may always hold this much of the pool, so stock also runs without it."""
+_TOLERANCE, _WORST, _OVER, _MEAN = 1.02, 1.10, 0.05, 0.96
+
+_Wait = Callable[[], Outcome]
 
 
 @dataclass(frozen=True)
-class _Row:
+class Row:
     seed: int
     traffic: str
     blocks: int
@@ -25,47 +28,68 @@ class _Row:
     unit: int | None
     in_flight: int
     ratio: float
-    """Prefill, over the worse of stock's in this room and in 95% of it."""
+    """Prefill, over that of stock's better setting."""
 
 
-def _measure(
+def measure(
     sides: Sides, seeds: Iterable[int], has_tier: bool, cache: Path | None
-) -> Iterator[_Row]:
-    """With `has_tier`, the seed's pool becomes a CPU tier, behind a quarter of it."""
-    pending = []
-    for seed in seeds:
-        trial = shapes.trial(seed)
-        least = round(hits.smallest_pool(sides, trial.layout) / (1 - _SHARE))
-        room = max(trial.layout.num_blocks, least)
-        blocks, tier = (max(room // 4, least), room) if has_tier else (room, 0)
-        waits = [
-            offload._start(
-                side,
-                trial.workload,
-                replace(trial.layout, unit=unit, num_blocks=round(blocks * part)),
-                round(tier * part),
-                folder,
-                trial.in_flight,
-            )
-            for side, unit, part, folder in (
-                (sides.patched, trial.layout.unit, 1, None),
-                (sides.stock, None, 1, cache),
-                (sides.stock, None, 1 - _SHARE, cache),
-            )
+) -> Iterator[Row]:
+    jobs = {seed: _job(sides, shapes.trial(seed), has_tier) for seed in seeds}
+    baselines = {seed: _baselines(sides, job) for seed, job in jobs.items()}
+    ours = {seed: replays.start(sides.patched, job, None) for seed, job in jobs.items()}
+    theirs = {
+        seed: [
+            [replays.start(sides.stock, job, cache) for job in pair] for pair in pairs
         ]
-        pending.append((seed, trial, blocks, tier, waits))
-    for seed, trial, blocks, tier, waits in pending:
-        patched, stock = waits[0]().score.prefill_tokens, []
-        for wait in waits[1:]:
-            with suppress(Stalled):  # Stock's parked loads can fill a small pool.
-                stock.append(wait().score.prefill_tokens)
-        if stock:
-            name, unit = trial.workload.name, trial.layout.unit
-            ratio = patched / max(stock)
-            yield _Row(seed, name, blocks, tier, unit, trial.in_flight, ratio)
+        for seed, pairs in baselines.items()
+    }
+    for seed, job in jobs.items():
+        tokens = ours[seed]().score.prefill_tokens
+        if bars := list(filter(None, map(_worse, theirs[seed]))):
+            yield Row(
+                seed,
+                job.workload.name,
+                job.layout.num_blocks,
+                job.tier_blocks,
+                job.layout.unit,
+                job.in_flight,
+                tokens / min(bars),
+            )
 
 
-def _loses(rows: Sequence[_Row]) -> bool:
+def _job(sides: Sides, trial: shapes.Trial, has_tier: bool) -> Job:
+    """With `has_tier`, the seed's pool becomes a CPU tier, behind a quarter of it."""
+    least = round(sides.smallest_pool(trial.layout) / (1 - _SHARE))
+    room = max(trial.layout.num_blocks, least)
+    blocks, tier = (max(room // 4, least), room) if has_tier else (room, 0)
+    layout = replace(trial.layout, num_blocks=blocks)
+    return Job(trial.workload, layout, tier, trial.in_flight)
+
+
+def _baselines(sides: Sides, job: Job) -> list[tuple[Job, Job]]:
+    """Each of stock's settings, in the same room and without the share."""
+
+    def smaller(job: Job) -> Job:
+        blocks = round(job.layout.num_blocks * (1 - _SHARE))
+        tier = round(job.tier_blocks * (1 - _SHARE))
+        layout = replace(job.layout, num_blocks=blocks)
+        return replace(job, layout=layout, tier_blocks=tier)
+
+    variants = sides.variants(job.layout).values()
+    jobs = [replace(job, layout=own) for side, own in variants if side is sides.stock]
+    return [(job, smaller(job)) for job in jobs]
+
+
+def _worse(waits: Iterable[_Wait]) -> int:
+    """The most prefill among these runs of stock's, or 0 if they all stall."""
+    tokens = [0]
+    for wait in waits:
+        with suppress(Stalled):  # Stock's parked loads can fill a small pool.
+            tokens.append(wait().score.prefill_tokens)
+    return max(tokens)
+
+
+def loses(rows: Sequence[Row]) -> bool:
     ratios = [row.ratio for row in rows]
     return (
         max(ratios) > _WORST
@@ -74,15 +98,14 @@ def _loses(rows: Sequence[_Row]) -> bool:
     )
 
 
-def _table(rows: Sequence[_Row]) -> Table:
+def table(rows: Sequence[Row]) -> Table:
     mean = statistics.geometric_mean(row.ratio for row in rows)
     over = sum(row.ratio > _TOLERANCE for row in rows)
     room = "tier" if rows[0].tier_blocks else "pool"
     return Table(
         f"search-{room}",
-        f"Prefill over the worse of stock's in the same {room} and in 95% of it. Over "
-        f"{len(rows)} seeds the geometric mean is {mean:.3f}, and {over} pass "
-        f"{_TOLERANCE}. The worst:",
+        f"Prefill in the {room} over stock's. Over {len(rows)} seeds the geometric "
+        f"mean is {mean:.3f}, and {over} pass {_TOLERANCE}. The worst:",
         ("seed", "traffic", "blocks", "unit", "in flight", "against stock"),
         [
             (

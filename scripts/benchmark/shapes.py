@@ -11,7 +11,7 @@ from kvpatch.sim import Layout
 from kvpatch.traffic.calls import Call, Run, Workload, merged
 
 _LAYOUTS = (
-    *layouts.REAL_PROPORTIONS.values(),
+    *(layouts.NAMED[name] for name in ("qwen", "dflash", "gemma-256")),
     "full page=32; swa page=16 window=128 count=5; unit=8",
     "full page=128; mamba page=128 count=2; swa page=128 window=256; unit=16",
 )

@@ -16,6 +16,11 @@ SLIDING = Group("swa", 128, 512)
 LAYOUT = Layout((Group("full", 256), SLIDING, SLIDING), 32, async_scheduling=True)
 
 
+def load(argument, dense=False):
+    name, described = layouts.describe(argument, dense)
+    return name, described.layout
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -28,12 +33,12 @@ LAYOUT = Layout((Group("full", 256), SLIDING, SLIDING), 32, async_scheduling=Tru
 def test_a_file_gives_a_layout_with_its_name(tmp_path, data):
     path = tmp_path / "mine.txt"
     path.write_bytes(data)
-    assert layouts.load(str(path)) == ("mine", LAYOUT)
+    assert load(str(path)) == ("mine", LAYOUT)
 
 
 def test_a_description_can_stand_on_the_command_line():
     text = "full page=256; swa page=128 window=512 count=2; unit=32 async_scheduling=1"
-    assert layouts.load(text) == (text, LAYOUT)
+    assert load(text) == (text, LAYOUT)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +53,7 @@ def test_a_description_can_stand_on_the_command_line():
 def test_retention_is_the_default_of_the_release_unless_set(
     setting, dense_by_default, retention
 ):
-    _, layout = layouts.load(f"swa page=16 window=64; {setting}", dense_by_default)
+    _, layout = load(f"swa page=16 window=64; {setting}", dense_by_default)
     assert layout.retention == retention
 
 
@@ -56,14 +61,13 @@ def test_two_files_of_one_name_are_both_kept(tmp_path):
     paths = [tmp_path / "mine.a", tmp_path / "mine.b"]
     for path, page in zip(paths, (16, 32), strict=True):
         path.write_text(f"full page={page}")
-    found = layouts.load_all(map(str, paths)).values()
-    assert [layout.groups[0].page for layout in found] == [16, 32]
+    found = layouts.describe_all(map(str, paths), dense=False).values()
+    assert [x.layout.groups[0].page for x in found] == [16, 32]
 
 
-@pytest.mark.parametrize("name", layouts.BUILT_IN)
-def test_each_built_in_layout_has_a_sliding_group_beside_another(name):
-    groups = layouts.load(name)[1].groups
-    assert {bool(group.window) for group in groups} == {False, True}
+@pytest.mark.parametrize("name", layouts.NAMED)
+def test_each_named_layout_is_a_hybrid(name):
+    assert len({group.kind for group in load(name)[1].groups}) > 1
 
 
 @pytest.mark.parametrize(
@@ -84,12 +88,12 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path, line, problem):
     path = tmp_path / "mine.txt"
     path.write_text(f"full page=16\n\n{line}\n")
     with pytest.raises(BadInput, match=f"mine.txt:3: .*{problem}"):
-        layouts.load(str(path))
+        load(str(path))
 
 
 def test_an_unknown_name_gets_the_known_ones():
-    with pytest.raises(BadInput, match="no such file, nor one of swa-128, "):
-        layouts.load("gemma-5")
+    with pytest.raises(BadInput, match="no such file, nor one of qwen, "):
+        load("gemma-5")
 
 
 def test_settings_alone_are_no_layout():

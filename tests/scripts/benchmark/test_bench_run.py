@@ -23,26 +23,22 @@ def test_a_run_puts_stock_and_patched_beside_the_limit(tmp_path, tree):
     resend = {"input_length": 1000, "output_length": 4, "hash_ids": [0, 1]}
     trace.write_text(f"{json.dumps(resend)}\n" * 2)
     done = bench(
-        *("--workload", "trace", "--tree", tree),
-        *("--layout", layout, "--trace", trace, "--pools", 1, "--full-pool"),
+        *("--tree", tree, "--layout", layout, "--trace", trace),
+        *("--pool-size", "20k", "--in-flight", 1),
         *("--check", "--no-cache", "--out", tmp_path),
     )
     assert done.returncode == 0, done.stderr
 
     results = json.loads((tmp_path / "results.json").read_text())
-    (row,) = results["hits"]
-    assert (row["workload"], row["layout"]) == ("trace", "mine")
-    assert (row["requests"], row["limit_tokens"]) == (1, 999)
-    assert row["hit_tokens"] == {
-        "stock": 896,
-        "stock-dense": 896,
-        "patched-no-unit": 896,
-        "patched": 992,
-    }
+    (row,) = results["prefill"]
+    assert (row["workload"], row["layout"]) == ("chats", "mine")
+    assert (row["requests"], row["least_tokens"]) == (2, 1001)
+    excess = {name: score["median_excess"] for name, score in row["scores"].items()}
+    assert excess == {"plain": 0, "stock": 103, "patched-no-unit": 103, "patched": 7}
     assert (tmp_path / "results.md").read_text().strip() in done.stdout
-    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.needs_vllm
 def test_a_bad_trace_ends_the_run_with_one_line(tmp_path):
     trace = tmp_path / "trace.jsonl"
     trace.write_text('{"requests": []}\nnonsense\n')

@@ -1,4 +1,4 @@
-"""The limit, against which every hit is measured, and the pools that are tried."""
+"""The limit, against which every hit is measured."""
 
 import os
 
@@ -6,8 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmark import hits, pool
-from benchmark.cost import least_seconds
 from kvpatch.traffic import synthetic as workloads
 from kvpatch.traffic.calls import Call, Workload
 
@@ -61,31 +59,3 @@ def test_only_the_first_call_of_a_synthetic_session_is_cold(name):
     cold = [call.session for call, limit in pairs if not limit]
     assert sorted(cold) == list(range(workloads.SESSIONS))
     assert workload == workloads.synthetic(name)
-
-
-def test_a_row_compares_hits_with_the_limit_and_with_stock():
-    found = {"stock": 700, "patched-no-unit": 700, "patched": 610}
-    row = hits.Row("chat", "any", 50, 10, 1000, 900, found)
-    assert row.excess("stock") == 20
-    assert row.prefill_ratio("stock") == 3
-    assert row.loss("patched") == pytest.approx(0.1)
-    assert row.below_stock
-
-
-def test_pool_sizes_have_equal_ratios_and_end_with_the_roomy_pool():
-    assert hits.pool_sizes(10, 1000, 3) == [10, 100, 1000]
-    assert hits.pool_sizes(10, 1000, 1) == [1000]
-
-
-@pytest.mark.parametrize("needed", [10, 11, 37, 4321, 5000])
-def test_the_search_finds_the_least_pool_that_is_enough(needed):
-    found = pool.least_enough(10, 5000, lambda blocks: blocks >= needed)
-    assert needed <= found <= needed * (1 + pool.PRECISION)
-
-
-def test_the_search_says_when_no_pool_is_enough():
-    assert pool.least_enough(10, 5000, lambda blocks: blocks > 5000) is None
-
-
-def test_a_disturbance_in_each_run_does_not_count():
-    assert least_seconds([[10**9, 9 * 10**9], [7 * 10**9, 2 * 10**9]]) == 3
