@@ -79,6 +79,8 @@ class InstalledFiles:
         self.digest = hashlib.sha256(listing.encode()).hexdigest()
 
         self.record = load_record(self.record_path, Record.parse)
+        recorded = self.record.files if self.record else {}
+        self._added = [path for path in recorded if recorded[path].original is None]
         self.ours: dict[str, Entry] = {}
         """The files that hold our changes."""
         self.edited: list[str] = []
@@ -147,7 +149,6 @@ class InstalledFiles:
             raise self._edited_error()
         if self.record is None and self.record_path.exists():
             note("vLLM holds none of the recorded changes; no old file is put back")
-        entries = self.record.files if self.record else self.ours
         paths = sorted({*self.ours, *self.edited})
         originals = {path: self.original(path) for path in paths}
         if paths or self.folder.exists():
@@ -155,9 +156,8 @@ class InstalledFiles:
         if not dry_run:
             if paths:
                 self._restore(originals)
-            for path, entry in entries.items():
-                if entry.original is None:
-                    prune_folders((self.root / path).parent / "__pycache__", self.root)
+            for path in self._added:
+                prune_folders((self.root / path).parent / "__pycache__", self.root)
             # A record that outlives its changes reads as a reinstall, and is harmless.
             for folder in (self.folder, self.staging):
                 shutil.rmtree(folder, ignore_errors=True)

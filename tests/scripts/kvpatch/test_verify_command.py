@@ -170,7 +170,9 @@ def test_it_sends_what_it_says_and_a_second_run_is_cold_again(
     assert (plan["block_size"], plan["unit"], sent()) == (BLOCK, UNIT, [])
     monkeypatch.setattr(meter, "PROGRESS_SECONDS", 0)
     progress = kvpatch("verify", vllm.url).err
-    assert f"{plan['prompt_tokens']:,}" in progress and progress.count("of the usual") > 50
+    assert (
+        f"{plan['prompt_tokens']:,}" in progress and progress.count("of the usual") > 50
+    )
     first = sent()
     assert sum(map(len, first)) == plan["prompt_tokens"]
     report = kvpatch("verify", vllm.url, "--json").json
