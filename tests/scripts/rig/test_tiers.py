@@ -29,6 +29,7 @@ def jobs_of(project, monkeypatch):
     jobs = []
     for name in (
         "bootstrap.enter",
+        "kernels.library_path",
         "preload.libraries",
         "checks.pytests.warm_up",
         "trees.stock",
