@@ -28,6 +28,8 @@ class Call:
     """The conversation that the request belongs to."""
     reply_start: tuple[Run, ...] = ()
     """The reply's other runs. It has some only if it begins like an earlier text."""
+    message_ends: tuple[int, ...] = ()
+    """Where the prompt has the model's end-of-turn token, if that is known."""
 
     @cached_property
     def length(self) -> int:
@@ -86,7 +88,9 @@ class Workload:
 
     @cached_property
     def digest(self) -> str:
-        content = [(call.prompt, call.reply_runs, call.session) for call in self.calls]
+        content = [
+            (c.prompt, c.reply_runs, c.session, c.message_ends) for c in self.calls
+        ]
         return hashlib.sha256(pickle.dumps(content)).hexdigest()
 
 

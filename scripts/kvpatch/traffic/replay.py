@@ -14,6 +14,8 @@ from kvpatch.traffic.calls import Call, Run, Workload
 
 # Blocks that one call may leave in a group besides its own: copies and states.
 _SPARE_BLOCKS = 4
+_END_OF_TURN = 0
+"""No run has this token."""
 _LOOKAHEAD = 4
 """Among how many times `in_flight` waiting calls one that can start is sought."""
 
@@ -192,6 +194,10 @@ class Replayer:
             return simulator.hasher(request)
 
         prompt = tokens_of(call.prompt)
-        request = simulator.add(prompt, call.reply_length, hasher=hash_the_rest)
+        prompt[list(call.message_ends)] = _END_OF_TURN
+        sampling = {"stop_token_ids": [_END_OF_TURN]} if call.message_ends else None
+        request = simulator.add(
+            prompt, call.reply_length, hasher=hash_the_rest, sampling=sampling
+        )
         self._hashes[index] = request.block_hashes
         return request
