@@ -146,6 +146,12 @@ class FrontEnd:
         self._responses = self._state.openai_serving_responses
         self._responses.enable_store = True
 
+    def end_tokens(self) -> list[int]:
+        """Return the ids that the server adds to every request's stop tokens."""
+        configured = self._model.try_get_generation_config().get("eos_token_id")
+        ids = configured if isinstance(configured, list) else [configured]
+        return [n for n in (self.tokenizer.eos_token_id, *ids) if n is not None]
+
     def _body_class(self, api: str) -> Any:
         package, name, _, _ = _ENDPOINTS[api]
         return getattr(vllm(f"entrypoints.{package}.protocol"), name)

@@ -18,17 +18,20 @@ _REQUESTS_FOR_A_PROCESS = 200
 
 def render(
     records: Sequence[Record], source: Source | None, ledger: Ledger
-) -> list[Record]:
-    """Return the records that vLLM accepts, with ids for prompts and replies."""
+) -> tuple[list[Record], set[int]]:
+    """Return the records that vLLM accepts, with ids for prompts and replies.
+
+    The ids that end a message come with them, where a tokenizer was loaded.
+    """
     texts = [index for index, x in enumerate(records) if _has_text(x, source)]
     if not texts:
-        return list(records)
+        return list(records), set()
     if source is None:
         problem = "this holds text: name the model, for its tokenizer"
         raise BadInput(f"{ledger.path}:{records[texts[0]].line}", problem)
     count = min(len(texts) // _REQUESTS_FOR_A_PROCESS, side.PROCESSES) or 1
 
-    def work(part: int) -> tuple[dict[int, Any], Ledger]:
+    def work(part: int) -> tuple[dict[int, Any], Ledger, list[int]]:
         own, found = Ledger(ledger.path), dict[int, Any]()
         tokenizer = Tokenizer(source, own)
         with own.blaming():
@@ -40,19 +43,20 @@ def render(
                     found[index] = np.array(prompt, np.int32), reply
                 except Refusal as reason:
                     found[index] = str(reason)
-        return found, own
+        return found, own, tokenizer.end_tokens
 
-    refusals = {}
+    refusals, end_tokens = {}, set()
     # In forks, as vLLM's renderer has threads and this process may fork again.
-    for found, own in side.map_in_forks(work, range(count)):
+    for found, own, ends in side.map_in_forks(work, range(count)):
         ledger.merge(own)
+        end_tokens.update(ends)
         for index, ids in found.items():
             if isinstance(ids, str):
                 refusals[index] = records[index].line, ids
             else:
                 records[index].prompt, records[index].reply.content = ids
     _count_refusals(sorted(refusals.values()), len(records), ledger)
-    return [record for index, record in enumerate(records) if index not in refusals]
+    return [x for index, x in enumerate(records) if index not in refusals], end_tokens
 
 
 def _has_text(record: Record, source: Source | None) -> bool:

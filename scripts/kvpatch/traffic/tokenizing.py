@@ -60,6 +60,7 @@ class Tokenizer:
             problem = f"no tokenizer loads ({one_line(error)[:200]})"
             advice = "name one with --tokenizer, and check the server's other flags"
             raise BadInput(self._name, f"{problem}: {advice}") from None
+        self.end_tokens = self._server.end_tokens()
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self._special = {number for number, token in added.items() if token.special}
         self._special.update(tokenizer.all_special_ids)

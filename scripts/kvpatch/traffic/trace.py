@@ -10,7 +10,7 @@ from kvpatch.traffic.options import Options
 from kvpatch.traffic.records import Blocks
 from kvpatch.traffic.sample import Sample
 from kvpatch.traffic.tokenizing import Source
-from kvpatch.traffic.writer import Writer
+from kvpatch.traffic.writer import Writer, usual_end
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ def load(path: Path, options: Options, source: Source | None = None) -> Trace:
     with ledger.blaming():
         sample = Sample(ledger, options, source)
         conversations.recover_replies(sample.records, ledger)
-        writer = Writer(options, sample.tail, ledger)
-        for record in rendering.render(sample.records, source, ledger):
+        records, end_tokens = rendering.render(sample.records, source, ledger)
+        writer = Writer(options, sample.tail, end_tokens or usual_end(records), ledger)
+        for record in records:
             ledger.line = record.line
             if isinstance(record.prompt, Blocks):
                 writer.add_blocks(record, sample.follows_an_opening(record))

@@ -1,5 +1,6 @@
 """Makes a call of each recorded request."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,14 @@ _CUE = 32
 """No template ends a prompt with more tokens of its own."""
 _SLACK = 2
 """Tokens by which a reply's count may differ, for how it ended."""
+_LEAST_ENDINGS = 3
+"""Fewer replies may end alike by chance."""
 
 
 class Writer:
-    def __init__(self, options: Options, tail: int, ledger: Ledger) -> None:
+    def __init__(
+        self, options: Options, tail: int, end_tokens: set[int], ledger: Ledger
+    ) -> None:
         self.calls: list[Call] = []
         self.endings: list[list[int]] = []
         """Each call's last prompt tokens, if the trace has them."""
@@ -26,6 +31,7 @@ class Writer:
         """By a call's index, the tokens that the log says were cached."""
         self._options = options
         self._ledger = ledger
+        self._end_tokens = list(end_tokens)
         self._texts = texts.Texts(tail)
 
     def add_blocks(self, record: Record, follows_an_opening: bool | None) -> None:
@@ -53,6 +59,7 @@ class Writer:
         if not (room := self._room_for_reply(len(prompt))):
             return
         logged, session = record.reply, record.session
+        ends = tuple(np.flatnonzero(np.isin(prompt, self._end_tokens)).tolist())
         self.endings.append(list(prompt[-_CUE:]))
         if logged.cached is not None:
             self.cached[len(self.calls)] = logged.cached
@@ -70,19 +77,27 @@ class Writer:
                 min(logged.length or self._options.max_reply, room)
             )
             runs = self._texts.of_ids(prompt, record.scope)
-            self.calls.append(Call(runs, unknown, session))
+            self.calls.append(Call(runs, unknown, session, (), ends))
             return
         if logged.length and same_tokenizer:
             reply = reply[: logged.length]
         runs = self._texts.of_ids(np.concatenate([prompt, reply[:room]]), record.scope)
         asked, (*start, end) = texts.split(runs, len(prompt))
-        self.calls.append(Call(asked, end, session, tuple(start)))
+        self.calls.append(Call(asked, end, session, tuple(start), ends))
 
     def _room_for_reply(self, prompt_length: int) -> int:
         most = self._options.max_model_len or 1 << 60
         if prompt_length >= most:
             self._ledger.remark(f"Prompts of {most:,} tokens or more, left out")
         return max(most - prompt_length, 0)
+
+
+def usual_end(records: list[Record]) -> set[int]:
+    """With no tokenizer, the end-of-turn token is that on which most replies end."""
+    replies = (record.reply.content for record in records)
+    lasts = Counter(reply[-1] for reply in replies if reply and isinstance(reply, list))
+    least = max(lasts.total() / 2, _LEAST_ENDINGS)
+    return {token for token, count in lasts.items() if count >= least}
 
 
 def _is_not_all(ids: list[int], reply: Reply, same_tokenizer: bool) -> bool:

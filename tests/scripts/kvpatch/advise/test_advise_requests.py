@@ -438,3 +438,7 @@ def test_no_url_in_a_log_is_opened(load):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+def test_messages_end_on_the_tokenizers_end_token(load):
+    assert load(SECOND).workload.calls[0].message_ends == (6, 16, 21)

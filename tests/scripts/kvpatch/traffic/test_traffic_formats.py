@@ -248,3 +248,9 @@ def test_the_servers_cached_tokens_are_read_in_each_apis_form(load, fields):
 def test_token_ids_may_be_spelt_otherwise(load, spelt):
     log = [{key: list(map(spelt, ids)) for key, ids in x.items()} for x in LOG]
     assert shape(load(*log)) == shape(load(*LOG))
+
+
+@pytest.mark.parametrize(("lasts", "ends"), [("9991", (1, 3)), ("9912", ())])
+def test_messages_end_on_the_token_that_most_replies_end_on(load, lasts, ends):
+    log = ({"prompt": [5, 9, 6, 9, 7], "output_ids": [8, int(n)]} for n in lasts)
+    assert load(*log).workload.calls[0].message_ends == ends

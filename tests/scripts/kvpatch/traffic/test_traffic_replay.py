@@ -86,3 +86,12 @@ def test_requests_in_flight_together_count_what_preemption_costs():
     found = Replayer(Workload("any", tuple(calls))).run(simulator, in_flight=4)
     assert found.mean_in_flight == 2.5
     assert found.recomputed > 0
+
+
+@pytest.mark.patch("mamba-unit-blocks")
+@pytest.mark.parametrize(("ends", "hit"), [((), 0), ((999,), 992)])
+def test_the_server_sees_where_a_system_prompt_ends(ends, hit):
+    calls = (Call(((1, 1000), (n, 3000)), (9, 1), message_ends=ends) for n in (2, 3))
+    layout = description.load("full block=256; mamba block=256; unit=16").layout
+    found = Replayer(Workload("any", tuple(calls))).run(Simulator(layout))
+    assert found.hits == [0, hit]
