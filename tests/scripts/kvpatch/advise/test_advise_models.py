@@ -58,6 +58,8 @@ def shape(what):
     return trials.build(what)
 
 
+# The releases that log their layout. Older ones choose other block sizes.
+@pytest.mark.patch("log-cache-layout")
 @pytest.mark.parametrize(
     "case",
     [
@@ -160,7 +162,8 @@ def hits_behind_a_tier(what):
     tiers = (trials.Trial(True, layout, pools * layout.num_blocks) for pools in (1, 8))
     hits = [trials.run(Workload("", calls), trial).hits[-1] for trial in tiers]
     connector = trials._deployment.simulator(layout, 999).scheduler.connector
-    return hits, connector.connector_scheduler.manager._num_chunks, found.tier_bytes
+    tier = vars(connector.connector_scheduler.manager)
+    return hits, tier.get("_num_chunks") or tier["_num_blocks"], found.tier_bytes
 
 
 def test_a_tier_has_the_blocks_that_its_bytes_buy(on_a_side, tmp_path):
