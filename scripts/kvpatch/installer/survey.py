@@ -28,6 +28,8 @@ class Verdict:
     detail: str = ""
     without: tuple[str, ...] = ()
     """The patch's tests and docs that are left out."""
+    met: bool = False
+    """Although it conflicts, what requires it may go in."""
 
 
 @dataclass(frozen=True)
@@ -133,15 +135,7 @@ class _Judge:
     three_way: bool = False
 
     def survey(self, tree: str, wanted: Sequence[Patch]) -> Survey:
-        # A later patch may rewrite an earlier one's lines, so peel from the top.
-        applied, bare = set(), tree
-        for patch in reversed(self.box.series):
-            has_code = bool(self.box.paths(patch, code_only=True))
-            code_only = has_code or not self.checkout
-            if peeled := _peel(self.box, bare, patch, code_only, self.three_way):
-                applied.add(patch.name)
-                bare = peeled
-
+        applied, bare = self._find(tree, self.box.series)
         verdicts: list[Verdict] = []
         conflicting: set[str] = set()
         for patch in wanted:
@@ -153,11 +147,28 @@ class _Judge:
                 verdict = Verdict(patch, State.CONFLICTING, tree, blocked)
             else:
                 verdict = self._try(tree, patch)
-            if verdict.state is State.CONFLICTING:
+            if verdict.state is State.CONFLICTING and not verdict.met:
                 conflicting.add(patch.name)
             verdicts.append(verdict)
             tree = verdict.tree
         return Survey(verdicts, bare, applied)
+
+    def _find(self, tree: str, candidates: Sequence[Patch]) -> tuple[set[str], str]:
+        """Return the patches that the tree has, and the tree without them."""
+        # A later patch may rewrite an earlier one's lines, so peel from the top.
+        found, bare = set(), tree
+        for patch in reversed(candidates):
+            has_code = bool(self.box.paths(patch, code_only=True))
+            code_only = has_code or not self.checkout
+            if peeled := _peel(self.box, bare, patch, code_only, self.three_way):
+                found.add(patch.name)
+                bare = peeled
+        # One that only deletes lines of a feature also seems to be in without it.
+        absent = {p.name for p in self.box.series if p.kind == "feature"} - found
+        for patch in reversed(candidates):
+            if patch.name in found and absent.intersection(patch.requires):
+                return self._find(tree, [p for p in candidates if p != patch])
+        return found, bare
 
     def _try(self, tree: str, patch: Patch) -> Verdict:
         box, drift = self.box, self.drift
@@ -183,9 +194,10 @@ class _Judge:
             )
             if not detail:
                 return Verdict(patch, State.ABSENT, attempt.tree, "", tuple(without))
-        if drift and is_last_try and drift.meets_anyway(patch):
-            return Verdict(patch, State.FIXED, tree)
-        return Verdict(patch, State.CONFLICTING, tree, detail, tuple(without))
+        met = bool(drift and is_last_try and drift.meets_anyway(patch))
+        if met:
+            detail += ", but its probes find no fault, so it counts as met"
+        return Verdict(patch, State.CONFLICTING, tree, detail, tuple(without), met)
 
 
 def _blocked_by(patch: Patch, conflicting: Collection[str]) -> str:
