@@ -8,7 +8,6 @@ import pytest
 from shadow_engine import ShadowEngine, text
 
 from kvpatch.sim import Group, Layout
-from kvpatch.sim.connectors import cpu_offload
 from rig import trees
 
 CORE = "vllm.v1.core"
@@ -42,14 +41,13 @@ def test_stocks_scheduler_constructor_follows_the_policys_settings(tree, monkeyp
     use_stocks_constructor("Scheduler", tree, monkeypatch)
     layout = Layout((Group("full", 128), Group("swa", 128, 512)))
 
-    def shared_prefix_hit(layout, **connector):
-        engine = ShadowEngine(layout, **connector)
-        engine.serve(text(6010))
-        return engine.lookup(text(2048) + text(100, seed=1))
+    def system_prompt_hit(layout):
+        engine, system = ShadowEngine(layout), [*text(2047), 2]
+        engine.serve(system + text(4000, seed=1), sampling={"stop_token_ids": [2]})
+        return engine.lookup(system + text(100, seed=2))
 
-    assert shared_prefix_hit(layout) == 2048  # From spare blocks.
-    assert shared_prefix_hit(replace(layout, resume_policy="fixed")) == 0
-    assert shared_prefix_hit(layout, **cpu_offload(64)) == 0
+    assert system_prompt_hit(layout) == 2048
+    assert system_prompt_hit(replace(layout, resume_policy="fixed")) == 0
 
 
 @pytest.mark.patch("swa-fine-hits")

@@ -86,7 +86,11 @@ def late_divergence_hits() -> Seen:
 def second_request_hits() -> Seen:
     """Under sparse retention, a shared system prompt hits from the second request."""
     engine = Subject(full(128), sliding(128, 512), retention=0)
-    return _follow_up_hits(engine, 4000, range(2048), least=2048)
+    end_of_turn = {"stop_token_ids": [2047]}
+    engine.serve(range(4000), sampling=end_of_turn)
+    engine.step()
+    hit = engine.lookup([*range(2048), *[OTHER] * 6])
+    return hit == 2048, f"2048 shared tokens hit {hit}"
 
 
 @probe(Kind.FEATURE, "branch-inside-page", needs=(CACHING, HYBRID))
