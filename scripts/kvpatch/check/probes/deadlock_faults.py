@@ -11,6 +11,7 @@ from kvpatch.check.probes.needs import (
     PARTIAL,
     PRIORITY,
     SIMPLE_OFFLOAD,
+    STREAMING,
     WINDOW,
 )
 from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
@@ -64,7 +65,7 @@ def priority_blocks_parked_load() -> Seen:
 def loads_lack_state_copies() -> Seen:
     """Two prompts that come back from the CPU together leave no room to copy the
     last Mamba state of either, which stalls the engine."""
-    settings = {"unit": 4, "mamba_block_size": 16, "num_blocks": 9}
+    settings: dict[str, Any] = {"unit": 4, "mamba_block_size": 16, "num_blocks": 9}
     engine = Subject(full(16), mamba(16), connect=cpu_offload(100), **settings)
     prompts = range(43), [OTHER] * 43
     for prompt in prompts:
@@ -85,7 +86,7 @@ def failed_load_blocks_queue() -> Seen:
     """A failed load has no room to recompute beside a finished one, which waits
     behind it for ever."""
     layers = full(16), sliding(16, 32)
-    settings = {"max_batched_tokens": 256, "num_blocks": 35}
+    settings: dict[str, Any] = {"max_batched_tokens": 256, "num_blocks": 35}
     engine = Subject(*layers, connect=simple_offload(2, lazy=True), **settings)
     failed, loaded = engine.add(range(200)), engine.add([OTHER] * 200)
     _park(engine, [failed, loaded], 192)
@@ -104,7 +105,7 @@ def failed_load_blocks_queue() -> Seen:
 def partial_hit_beside_stores() -> Seen:
     """A next turn that has no room for its hit while the last is being stored stalls
     or stops the engine."""
-    settings = {"unit": 4, "mamba_block_size": 16, "num_blocks": 6}
+    settings: dict[str, Any] = {"unit": 4, "mamba_block_size": 16, "num_blocks": 6}
     engine = Subject(full(16), mamba(16), connect=simple_offload(50), **settings)
     with crash(AssertionError) as crashed:
         engine.serve(range(41))
@@ -112,7 +113,7 @@ def partial_hit_beside_stores() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "no-room-deadlock")
+@probe(Kind.FAULT, "no-room-deadlock", needs=(STREAMING,))
 def sessions_cannot_grow() -> Seen:
     """Streaming-input sessions that fill the pool wait for each other for ever."""
     engine = Subject(full(16), num_blocks=5)
@@ -131,7 +132,11 @@ def sessions_cannot_grow() -> Seen:
 def smallest_pool_lacks_lookahead() -> Seen:
     """Start-up's smallest pool has no room for a drafter's slots beside a window and
     a whole chunk, so a long prompt never finishes."""
-    settings = {"max_batched_tokens": 33, "max_model_len": 1024, "spec_tokens": 3}
+    settings: dict[str, Any] = {
+        "max_batched_tokens": 33,
+        "max_model_len": 1024,
+        "spec_tokens": 3,
+    }
     layers = full(1024), sliding(16, 32)
     smallest = min_blocks(Subject(*layers, **settings).layout)
     engine = Subject(*layers, num_blocks=smallest, **settings)
