@@ -38,3 +38,19 @@ def test_lone_request_gives_up_a_state_that_it_has_no_room_to_copy():
 
     assert scheduler.schedule().num_scheduled_tokens == {"0": 3}
     assert scheduler.kv_cache_manager.get_num_cached_tokens(request) < 28
+
+
+def test_lone_request_gives_up_the_state_that_it_holds_for_a_next_turn():
+    """The pool has the null block, two of attention and two Mamba states. The state
+    at 32 is still held when the reply passes 48."""
+    base = create_mamba_scheduler(
+        block_size=32, num_blocks=5, prefix_cache_retention_interval=0
+    )
+    scheduler = type(base)(
+        base.vllm_config, base.kv_cache_config, base.structured_output_manager, 32, 16
+    )
+    (request,) = create_requests(1, 8, max_tokens=50)
+    request.num_preemptions = 1
+    scheduler.add_request(request)
+    run(scheduler, 50)
+    assert request.is_finished() and request.num_preemptions == 1
