@@ -1,6 +1,7 @@
 """Which of the probes' needs a deployment meets. What is in doubt counts as met."""
 
 import os
+import platform
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ def met_by(layout: Layout, specs: Iterable[Any], config: Any, args: Any) -> set[
         needs.DRAFT_KV: method not in (None, *DRAFTERS_WITH_NO_MODEL),
         needs.DEEP_MTP: drafter and drafter.use_multi_module_mtp(),
         needs.DFLASH: method in ("dflash", "dspark"),
+        needs.STANDALONE_CPU: platform.machine() != "x86_64",
         needs.OVERLAP: args.pipeline_parallel_size > 1,
         needs.EVENTS: args.kv_events_config,
     }
@@ -49,14 +51,20 @@ def _of_connectors(args: Any) -> set[str]:
         transfer = args.kv_transfer_config
         return _of_transfer_config(vars(transfer)) if transfer else set()
     if args.kv_offloading_backend != "native":
-        return {needs.CONNECTOR}
+        return {needs.OTHER_CONNECTOR}
     is_simple = _is_set("VLLM_USE_SIMPLE_KV_OFFLOAD")
     return {needs.SIMPLE_OFFLOAD if is_simple else needs.OFFLOADING}
 
 
 def _of_transfer_config(fields: Mapping[str, Any]) -> set[str]:
-    if fields.get("kv_connector_module_path"):  # It may build on any of vLLM's.
-        return set(needs.CONNECTORS)
     extra = fields.get("kv_connector_extra_config") or {}
-    nested = map(_of_transfer_config, extra.get("connectors", ()))
-    return needs.of_connector(fields.get("kv_connector") or "").union(*nested)
+    meets = {
+        needs.NIXL_HOST_BUFFER: fields.get("kv_buffer_device") == "cpu",
+        needs.NIXL_READ_BACK: extra.get("bidirectional_kv_xfer"),
+    }
+    found = {need for need, is_met in meets.items() if is_met}
+    if fields.get("kv_connector_module_path"):  # It may build on any of vLLM's.
+        return found | needs.CONNECTORS
+    if nested := extra.get("connectors"):
+        return found.union(*map(_of_transfer_config, nested))
+    return found | needs.of_connector(fields.get("kv_connector") or "")

@@ -12,7 +12,10 @@ from kvpatch.check import commands, model, reach
 from kvpatch.check.probes import PROBES, needs
 from kvpatch.check.probes.registry import Kind, Result
 from kvpatch.check.run import Finding
+from kvpatch.check.verdict import severities_near, severity_of
 from kvpatch.errors import Exit
+from kvpatch.pins import get_pin
+from kvpatch.series import Severity
 from kvpatch.sim import Group, Layout
 from rig import environment, trees
 
@@ -43,9 +46,10 @@ def met(*groups, unit=None, specs=(), cache_dtype="auto", **flags):
         "kv_events_config": None,
         "pipeline_parallel_size": 1,
     }
-    return reach.met_by(
+    found = reach.met_by(
         Layout(groups, unit), specs, config, SimpleNamespace(**args | flags)
     )
+    return found - {needs.STANDALONE_CPU}  # Which depends on this machine.
 
 
 def test_a_plain_deployment_meets_no_need_but_its_layers():
@@ -68,7 +72,7 @@ def test_hits_inside_a_block_take_a_unit_or_mamba_beside_other_blocks():
     "fields, its",
     [
         ({"kv_connector": "NixlPushConnector"}, {needs.NIXL}),
-        ({"kv_connector": "LMCacheMPConnector"}, set()),
+        ({"kv_connector": "LMCacheMPConnector"}, {needs.OTHER_CONNECTOR}),
         ({"kv_connector": "Mine", "kv_connector_module_path": "my"}, needs.CONNECTORS),
         (
             {
@@ -84,6 +88,19 @@ def test_hits_inside_a_block_take_a_unit_or_mamba_beside_other_blocks():
 def test_a_connector_reaches_its_own_faults_and_the_shared_ones(fields, its):
     found = met(FULL, kv_transfer_config=SimpleNamespace(**fields))
     assert found & CONNECTOR_NEEDS == its | {needs.CONNECTOR}
+
+
+def test_nixls_options_are_needs_of_their_own():
+    def of_nixl(**fields):
+        transfer = SimpleNamespace(kv_connector="NixlConnector", **fields)
+        return met(FULL, kv_transfer_config=transfer)
+
+    both_ways = {"bidirectional_kv_xfer": True}
+    plain = of_nixl(kv_buffer_device="cuda")
+    assert of_nixl(kv_buffer_device="cpu") - plain == {needs.NIXL_HOST_BUFFER}
+    assert of_nixl(kv_connector_extra_config=both_ways) - plain == {
+        needs.NIXL_READ_BACK
+    }
 
 
 @pytest.mark.parametrize(
@@ -115,6 +132,13 @@ def test_a_window_model_with_no_flags_is_spared_the_others(check_window_model):
     assert aside["retention-without-caching"] == needs.NO_CACHING
     assert aside["stale-page-padding"] == needs.QUANTIZED
     assert "waiting-hit-ends-admission" in [p["name"] for p in report["probes"]]
+
+
+def test_no_known_wrong_output_is_in_reach_of_a_window_model_with_no_flags():
+    plain, severities = met(FULL, WINDOW), severities_near(get_pin())
+    reached = [p for p in PROBES if plain.issuperset(p.needs)]
+    worst = [p for p in reached if severity_of(p, severities) is Severity.WRONG_OUTPUT]
+    assert [p.name for p in worst] == [], "does each state all that it needs?"
 
 
 def test_a_scheduler_class_that_only_the_built_model_names_is_probed(

@@ -16,15 +16,13 @@ from kvpatch.sim.capabilities import planner
 
 NAMES = {words: name for name, words in vars(needs).items() if isinstance(words, str)}
 # A probe may play a connector's part itself, by the calls that one would make.
-MAY_BE_PLAYED = needs.CONNECTORS | {needs.CONNECTOR}
-# Most layouts have these for the probe's convenience, so none must account for them.
-USUAL = {
-    needs.CACHING,
-    needs.DENSE_RETENTION,
-    needs.STREAMING,
-    needs.OWN_STRIDE,
-    needs.BATCH_INVARIANCE,
+MAY_BE_PLAYED = needs.CONNECTORS | {
+    needs.CONNECTOR,
+    needs.NIXL_HOST_BUFFER,
+    needs.NIXL_READ_BACK,
 }
+# Most layouts have these for the probe's convenience, so none must account for them.
+USUAL = {needs.CACHING, needs.DENSE_RETENTION}
 OF_FIELD = {
     "kv_quant_mode": needs.QUANTIZED,
     "block_stride_alignment": needs.OWN_STRIDE,

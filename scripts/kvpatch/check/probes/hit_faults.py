@@ -3,9 +3,11 @@
 from typing import Any
 
 from kvpatch.check.probes.needs import (
+    BATCH_INVARIANCE,
     CACHING,
     CHUNKED,
     DEEP_MTP,
+    DENSE_RETENTION,
     DRAFT_KV,
     EVENTS,
     MAMBA,
@@ -290,7 +292,7 @@ def lookahead_stall() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "prompt-end-lookahead", needs=(MAMBA,))
+@probe(Kind.FAULT, "prompt-end-lookahead", needs=(MAMBA, BATCH_INVARIANCE))
 def aligned_chunk_stall() -> Seen:
     """With batch invariance, a Mamba prompt that ends one token past a block never
     finishes."""
@@ -308,7 +310,12 @@ def aligned_chunk_stall() -> Seen:
     return crashed.seen
 
 
-@probe(Kind.FAULT, "exported-state-grid", needs=(MAMBA,), incidental=(WINDOW, PARTIAL))
+@probe(
+    Kind.FAULT,
+    "exported-state-grid",
+    needs=(CACHING, MAMBA, DENSE_RETENTION),
+    incidental=(WINDOW, PARTIAL),
+)
 def export_off_grid() -> Seen:
     """Under dense retention, Mamba exports a state where no hit can end, beside a
     group with larger blocks."""

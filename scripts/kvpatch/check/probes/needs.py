@@ -29,13 +29,17 @@ OFFLOADING = "OffloadingConnector"
 SIMPLE_OFFLOAD = "SimpleCPUOffloadConnector"
 MOONCAKE_STORE = "MooncakeStoreConnector"
 NIXL = "NixlConnector"
+NIXL_HOST_BUFFER = "kv_buffer_device=cpu"
+NIXL_READ_BACK = "bidirectional_kv_xfer"
+OTHER_CONNECTOR = "a connector such as LMCache's"
+STANDALONE_CPU = "the model runner for CPUs other than x86"
 DCP = "decode context parallelism"
 PRIORITY = "priority scheduling"
 OVERLAP = "async scheduling"
 EVENTS = "KV events"
 THRESHOLD = "a long-prefill threshold"
 
-CONNECTORS = {OFFLOADING, SIMPLE_OFFLOAD, MOONCAKE_STORE, NIXL}
+CONNECTORS = {OFFLOADING, SIMPLE_OFFLOAD, MOONCAKE_STORE, NIXL, OTHER_CONNECTOR}
 OF_KIND = {
     "full": set(),
     "mla": {MLA},
@@ -94,6 +98,6 @@ def of_layout(layout: Layout) -> set[str]:
 
 
 def of_connector(name: str) -> set[str]:
-    """Return the needs that vLLM's connector of this class name meets."""
+    """Return the needs that a connector of this class name meets."""
     family = NIXL if name.startswith("Nixl") else name
-    return {CONNECTOR} | CONNECTORS & {family}
+    return {CONNECTOR, family if family in CONNECTORS else OTHER_CONNECTOR}

@@ -15,6 +15,7 @@ from kvpatch.check.probes.needs import (
     HYBRID,
     MLA,
     NO_HYBRID_MANAGER,
+    OWN_STRIDE,
     QUANTIZED,
     WINDOW,
 )
@@ -169,7 +170,9 @@ def page_sized_by_first_layer() -> Seen:
     return first != "fp8", f"an fp8 page is sized by the {first} layer's backend"
 
 
-@probe(Kind.FAULT, "overlapping-pages", needs=(HYBRID,), incidental=(WINDOW,))
+@probe(
+    Kind.FAULT, "overlapping-pages", needs=(HYBRID, OWN_STRIDE), incidental=(WINDOW,)
+)
 def overlaid_strides() -> Seen:
     """Layers with equal pages but unequal block strides share bytes across blocks."""
     if not has_field(spec_class("full"), "block_stride_alignment"):

@@ -4,10 +4,10 @@ from typing import Any
 
 from kvpatch.check.probes.needs import (
     CACHING,
-    CONNECTOR,
     DRAFTER,
     MAMBA,
     NIXL,
+    OTHER_CONNECTOR,
     OVERLAP,
     PARTIAL,
     STREAMING,
@@ -87,7 +87,7 @@ def mamba_wrong_state_after_preemption() -> Seen:
 @probe(
     Kind.FAULT,
     "position-store-states",
-    needs=(CACHING, MAMBA, CONNECTOR),
+    needs=(CACHING, MAMBA, OTHER_CONNECTOR),
     incidental=(NIXL, PARTIAL),
 )
 def slot_holds_other_state() -> Seen:

@@ -14,6 +14,7 @@ from kvpatch.check.probes.needs import (
     OVERLAP,
     PARTIAL,
     PRIORITY,
+    STREAMING,
     THRESHOLD,
 )
 from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
@@ -162,7 +163,7 @@ def clipped_draft_padding() -> Seen:
     return drafts >= positions, f"a row of {positions} has {drafts} draft tokens"
 
 
-@probe(Kind.FAULT, "streaming-stale-hash", needs=(CACHING,))
+@probe(Kind.FAULT, "streaming-stale-hash", needs=(CACHING, STREAMING))
 def streaming_stale_key() -> Seen:
     """Streaming input is cached under the key of the sampled token that it replaced:
     wrong KV."""

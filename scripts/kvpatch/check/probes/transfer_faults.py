@@ -4,7 +4,17 @@ import inspect
 from types import SimpleNamespace
 from typing import Any
 
-from kvpatch.check.probes.needs import CHUNKED, CONNECTOR, HYBRID, MAMBA, NIXL, WINDOW
+from kvpatch.check.probes.needs import (
+    CHUNKED,
+    CONNECTOR,
+    HYBRID,
+    MAMBA,
+    NIXL,
+    NIXL_HOST_BUFFER,
+    NIXL_READ_BACK,
+    STANDALONE_CPU,
+    WINDOW,
+)
 from kvpatch.check.probes.registry import Kind, Seen, probe, require
 from kvpatch.check.probes.subject import Subject, full, mamba, sliding
 from kvpatch.sim import step_result
@@ -80,7 +90,7 @@ def failed_load_keeps_nulls() -> Seen:
     return resumed > 0, f"with nothing loaded, it resumes at {resumed}"
 
 
-@probe(Kind.FAULT, "nixl-host-buffer-save", needs=(NIXL,))
+@probe(Kind.FAULT, "nixl-host-buffer-save", needs=(NIXL, NIXL_HOST_BUFFER))
 def host_buffer_saved_early() -> Seen:
     """With kv_buffer_device=cpu, NIXL sends a block as it was before the last step
     that wrote to it: wrong KV."""
@@ -95,7 +105,7 @@ def host_buffer_saved_early() -> Seen:
     return not is_saved, f"the second step {'saves' if is_saved else 'skips'} it"
 
 
-@probe(Kind.FAULT, "nixl-read-back", needs=(NIXL,))
+@probe(Kind.FAULT, "nixl-read-back", needs=(NIXL, NIXL_READ_BACK))
 def read_back_shifts_blocks() -> Seen:
     """With bidirectional_kv_xfer, a prefiller takes the last blocks of a longer text
     for those of its prompt: wrong KV."""
@@ -118,7 +128,7 @@ def read_pairs_empty_group() -> Seen:
     return bool(remote[1]), f"no block is paired with {len(remote[1])}"
 
 
-@probe(Kind.FAULT, "flush-before-copy", needs=(CONNECTOR,))
+@probe(Kind.FAULT, "flush-before-copy", needs=(CONNECTOR, STANDALONE_CPU))
 def cpu_copy_precedes_flush() -> Seen:
     """The standalone CPU runner copies over a block before a connector has finished
     storing it: wrong KV."""
