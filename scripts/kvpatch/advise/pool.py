@@ -99,9 +99,12 @@ class Pools:
                 "Every row has your --kv-offloading-size. Its hits count."
             )
         if self.blocks * traffic.share < (least := self._layouts[True].num_blocks):
-            self.notes.append(
-                f"The pool is raised to {least:,} blocks, to fit every prompt."
-            )
+            remark = f"The pool is raised to {least:,} blocks, to fit every prompt."
+            if traffic.share < 1:
+                remark += (
+                    " The sample is too small for this pool: raise --max-requests."
+                )
+            self.notes.append(remark)
         elif traffic.share < 1:
             percent = f"{100 * traffic.share:.2g}"
             self.notes.append(f"The sample runs in {float(percent):g}% of the pool.")

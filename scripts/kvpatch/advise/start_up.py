@@ -14,7 +14,7 @@ _LENGTH = re.compile(rf"{UNQUOTED}Maximum concurrency for ([\d,]{{1,10}}) tokens
 _KEEPS_PAGE = re.compile(
     r"Mamba keeps its block of (\d+) tokens.*?: (?!dense|a step|the Mamba backend)"
 )
-_HINT = re.compile("KV cache |Maximum concurrency|Mamba keeps|V1 LLM engine")
+_HINTS = "KV cache ", "Maximum concurrency", "Mamba keeps", "V1 LLM engine"
 
 
 @dataclass
@@ -29,8 +29,9 @@ class StartUp:
 def read(lines: Iterable[tuple[int, str]]) -> StartUp:
     found = StartUp()
     for number, line in lines:
-        # A request's line is long, and what matters here is near a line's start.
-        if not _HINT.search(line, 0, 400):
+        # Most lines are requests', and long. What matters is near a line's start.
+        start = line[:400]
+        if "request_logger" in start or not any(hint in start for hint in _HINTS):
             continue
         text = message(line)
         if _START.match(text):

@@ -16,6 +16,10 @@ from kvpatch.traffic.records import UNNAMED, Blocks, Record, Request
 _LEAST_FORKS = 4
 _PIECE = 256
 """The characters or token ids that are compared at a time."""
+_FINE_PIECE = 16
+"""The same just past an opening, where a first question may be short."""
+_NEW_FINE_PIECES = 4
+"""More for each request would only take memory."""
 
 
 def _pieces(record: Record) -> Iterator[tuple[object, int]]:
@@ -30,17 +34,20 @@ def _pieces(record: Record) -> Iterator[tuple[object, int]]:
         for turn in bodies.turns(prompt):
             yield bodies.gist(turn), 0
     else:
-        for start in range(0, len(prompt), _PIECE):
-            piece = tuple(prompt[start : start + _PIECE])
-            yield piece, _PIECE - len(piece)
+        yield from _cut(tuple(prompt), _PIECE)
 
 
-def prefixes(record: Record) -> Iterator[tuple[int, int, int]]:
-    """For each piece: a key of the text before it and with it, and its shortfall."""
-    key = hash(record.scope)
-    for piece, shortfall in _pieces(record):
-        parent, key = key, hash((key, piece))
-        yield parent, key, shortfall
+def _cut(text: tuple[object, ...], size: int) -> Iterator[tuple[object, int]]:
+    for start in range(0, len(text), size):
+        yield text[start : start + size], max(start + size - len(text), 0)
+
+
+def prefixes(record: Record) -> list[int]:
+    """Return a key of the prompt before its first piece, and up to each one's end."""
+    keys = [hash(record.scope)]
+    for piece, _ in _pieces(record):
+        keys.append(hash((keys[-1], piece)))
+    return keys
 
 
 class Conversations:
@@ -64,18 +71,38 @@ class Conversations:
         self._ends.append(key)
 
     def _add_pieces(self, record: Record) -> int:
-        key = 0
-        for parent, key, shortfall in prefixes(record):
-            if key not in self._parents:
-                self._parents[key] = parent
-                # A piece that is longer than the last one here may be that one, grown.
-                if shortfall >= self._last_shortfall.get(parent, shortfall + 1):
-                    self._forks[parent] += 1
-                self._last_shortfall[parent] = shortfall
+        key = hash(record.scope)
+        for piece, shortfall in _pieces(record):
+            parent, key = key, hash((key, piece))
+            if key in self._parents:
+                continue
+            if isinstance(piece, tuple) and self.is_opening(parent):
+                self._parents[key] = self._add_finely(parent, piece)
+            else:
+                self._link(parent, key, shortfall)
         return key
 
+    def _add_finely(self, key: int, piece: tuple[object, ...]) -> int:
+        """The opening may end anywhere in this piece, and a first turn soon after."""
+        new = 0
+        for part, shortfall in _cut(piece, _FINE_PIECE):
+            parent, key = key, hash((key, _FINE_PIECE, part))
+            if key not in self._parents:
+                self._link(parent, key, shortfall)
+                new += 1
+            if new == _NEW_FINE_PIECES:
+                break
+        return key
+
+    def _link(self, parent: int, key: int, shortfall: int) -> None:
+        self._parents[key] = parent
+        # A piece that is longer than the last one here may be that one, grown.
+        if shortfall >= self._last_shortfall.get(parent, shortfall + 1):
+            self._forks[parent] += 1
+        self._last_shortfall[parent] = shortfall
+
     def is_opening(self, key: int) -> bool:
-        return self._forks[key] >= _LEAST_FORKS
+        return self._forks.get(key, 0) >= _LEAST_FORKS
 
     def numbers(self) -> list[int]:
         """Return the conversation of each request added, numbered as they start."""
@@ -139,7 +166,7 @@ def recover_replies(records: Sequence[Record], ledger: Ledger) -> None:
         if not isinstance(request, Request) or request.api == "completions":
             continue
         ledger.line = record.line
-        turns, keys = bodies.turns(request), [key for _, key, _ in prefixes(record)]
+        turns, keys = bodies.turns(request), prefixes(record)[1:]
         for count, key in enumerate(keys[:-1], 1):
             if key in unanswered and bodies.is_the_models(turns[count]):
                 earlier = unanswered.pop(key)

@@ -86,8 +86,7 @@ class Sample:
         """Whether a prompt's last block comes right after one that many share."""
         if self.names_conversations:
             return None
-        *_, (parent, _, _) = conversations.prefixes(record)
-        return self._grouping.is_opening(parent)
+        return self._grouping.is_opening(conversations.prefixes(record)[-2])
 
     def notes(self) -> list[str]:
         options, notes = self._options, []

@@ -158,7 +158,7 @@ def hits_behind_a_tier(what):
     found = shape(what)
     layout = replace(found.layout, max_model_len=4100)
     layout = replace(layout, num_blocks=trials.smallest_pool(layout))
-    calls = tuple(Call(((token, 4000),), (9, 1)) for token in (1, 2, 3, 4, 1))
+    calls = tuple(Call(((token, 3969),), (9, 1)) for token in (1, 2, 3, 4, 1))
     tiers = (trials.Trial(True, layout, pools * layout.num_blocks) for pools in (1, 8))
     hits = [trials.run(Workload("", calls), trial).hits[-1] for trial in tiers]
     connector = trials._deployment.simulator(layout, 999).scheduler.connector

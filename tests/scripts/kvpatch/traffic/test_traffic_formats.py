@@ -254,3 +254,11 @@ def test_token_ids_may_be_spelt_otherwise(load, spelt):
 def test_messages_end_on_the_token_that_most_replies_end_on(load, lasts, ends):
     log = ({"prompt": [5, 9, 6, 9, 7], "output_ids": [8, int(n)]} for n in lasts)
     assert load(*log).workload.calls[0].message_ends == ends
+
+
+def test_short_conversations_on_a_long_system_prompt_are_sampled_whole(load):
+    chats = (
+        [*range(600), *[1000 + n] * 40 * turn] for n in range(200) for turn in (1, 2, 3)
+    )
+    found = load(*chats, max_requests=90)
+    assert 30 <= found.conversations <= 33
