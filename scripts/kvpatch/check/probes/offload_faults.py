@@ -5,12 +5,14 @@ from unittest import mock
 
 from kvpatch.check.probes.needs import (
     CACHING,
+    CONNECTOR,
     DFLASH,
     EVENTS,
     HYBRID,
     MAMBA,
     OFFLOADING,
     PARTIAL,
+    STREAMING,
     WINDOW,
 )
 from kvpatch.check.probes.registry import Kind, Seen, probe, require
@@ -121,5 +123,31 @@ def reset_stores_reused_blocks() -> Seen:
     jobs = engine.scheduler.schedule().kv_connector_metadata.store_jobs.values()
     stored = [block for job in jobs for block in job.src_spec.block_ids.tolist()]
     require(bool(stored), "nothing is stored again")
+    twice = len(stored) - len(set(stored))
+    return twice > 0, f"{twice} blocks are stored for two positions"
+
+
+@probe(
+    Kind.FAULT,
+    "offload-session-table",
+    needs=(CONNECTOR, STREAMING),
+    incidental=(OFFLOADING,),
+)
+def session_stores_first_blocks() -> Seen:
+    """After a streaming-input session's second input, a CPU tier stores its first
+    blocks under the hashes of later tokens: wrong KV."""
+    engine = Subject(full(4), connect=cpu_offload(100))
+    session = engine.add(range(8), resumable=True)
+    first = engine.step()
+    more = engine.request(range(8), resumable=True)
+    more.request_id = session.request_id
+    engine.scheduler.add_request(more)
+    stored = [
+        block
+        for step in (first, engine.step())
+        for job in step.kv_connector_metadata.store_jobs.values()
+        for block in job.src_spec.block_ids.tolist()
+    ]
+    require(len(stored) == 4, "a session's blocks are not stored")
     twice = len(stored) - len(set(stored))
     return twice > 0, f"{twice} blocks are stored for two positions"
