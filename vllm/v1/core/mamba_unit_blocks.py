@@ -82,7 +82,7 @@ def _find_obstacle(
     if cache_config.prefix_cache_retention_interval is None:
         return "dense retention would keep a state at every unit of a reply"
     if cache_config.use_replayssm:
-        return "ReplaySSM would write its state back at every unit"
+        return "ReplaySSM moves its states in a way of its own"
     if any(group.host_resident for group in groups):
         return "HiSparse sizes Mamba's blocks itself"
     # The workers leave at most one state behind in a step.
