@@ -131,7 +131,7 @@ def test_a_window_model_with_no_flags_is_spared_the_others(check_window_model):
     assert aside["copy-precedes-flush"] == needs.CONNECTOR
     assert aside["retention-without-caching"] == needs.NO_CACHING
     assert aside["stale-page-padding"] == needs.QUANTIZED
-    assert "waiting-hit-ends-admission" in [p["name"] for p in report["probes"]]
+    assert "smallest-pool-lacks-null-block" in [p["name"] for p in report["probes"]]
 
 
 def test_no_known_wrong_output_is_in_reach_of_a_window_model_with_no_flags():

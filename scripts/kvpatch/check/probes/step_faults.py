@@ -8,7 +8,6 @@ from kvpatch.check.probes.needs import (
     CONNECTOR,
     DRAFT_KV,
     DRAFTER,
-    HYBRID,
     IMAGES,
     MAMBA,
     OVERLAP,
@@ -50,9 +49,7 @@ def preempted_step_cached() -> Seen:
     return hit > written, f"{written} written tokens hit {hit}"
 
 
-@probe(
-    Kind.FAULT, "pass-over-waiting-copy", needs=(CACHING, HYBRID), incidental=(MAMBA,)
-)
+@probe(Kind.FAULT, "pass-over-waiting-copy", needs=(CACHING, MAMBA))
 def waiting_hit_ends_admission() -> Seen:
     """A request that must wait a step for its hit holds up every request behind it."""
     engine = Subject(full(16), mamba(16))
