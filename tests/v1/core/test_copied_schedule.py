@@ -29,6 +29,7 @@ OLDER_RELEASES = {
         "parked-load-priority",
         "partial-hit-checkpoints",
         "partial-hit-stall",
+        "paused-session-blocks",
         "small-budget-stall",
     },
 }

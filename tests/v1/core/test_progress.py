@@ -1,12 +1,14 @@
 """Every pool that starts finishes its requests, alone or together."""
 
+import itertools
 import random
 from dataclasses import replace
 
 import pytest
 from scenarios import random_layout, startable
+from scenarios_settings import STORES_ON_PREEMPTION
 from shadow_connector import Offer, OffloadConnector
-from shadow_engine import ShadowEngine, text
+from shadow_engine import STOP_TOKENS, ShadowEngine, reply, text
 from shadow_transfers import TransferEngine
 
 from kvpatch.sim import Group, Layout, Simulator, Stalled, min_blocks, traits
@@ -117,3 +119,19 @@ def test_sessions_that_cannot_grow_take_turns(overlaps):
         for name in "ab":
             engine.await_input(name)
     assert [engine.requests[name].num_prompt_tokens for name in "ab"] == [110, 110]
+
+
+@pytest.mark.skipif(not STORES_ON_PREEMPTION, reason="this release has no such trigger")
+def test_a_session_that_gives_way_spills_no_stop_token():
+    layout = Layout((Group("full", 16),), num_blocks=9, async_scheduling=True)
+    engine = ShadowEngine(layout, **cpu_offload(100, store_trigger="on_preemption"))
+    prompts = (text(63, seed) for seed in itertools.count())
+    stopping = (prompt for prompt in prompts if reply(prompt, 1)[0] in STOP_TOKENS)
+    for name, prompt in zip("ab", stopping, strict=False):
+        engine.feed(name, prompt, max_tokens=8, stops_early=True)
+    engine.run(4)
+    for name in "ab":
+        engine.feed(name, text(10, seed=ord(name)))
+    for name in "ab":
+        engine.await_input(name)
+    assert engine.worker.transfers.num_loads

@@ -154,3 +154,15 @@ def lazy_stores_never_end() -> Seen:
     stored = sum(len(job.store_gpu_blocks) for job in jobs)
     require(stored > 0, "nothing is offloaded")
     return stored > 9, f"an idle engine makes {stored} copies of 9 blocks"
+
+
+@probe(Kind.FAULT, "paused-session-blocks", needs=(STREAMING,))
+def paused_session_keeps_pool() -> Seen:
+    """A request waits for ever for the blocks of a paused streaming session."""
+    engine = Subject(full(16), num_blocks=5)
+    engine.add(range(48), resumable=True)
+    engine.step()
+    request = engine.add([OTHER] * 48)
+    with crash(Stalled) as crashed:
+        engine.drain(until=request.is_finished)
+    return crashed.seen
