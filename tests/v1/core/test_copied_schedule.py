@@ -29,7 +29,6 @@ OLDER_RELEASES = {
         "parked-load-priority",
         "partial-hit-checkpoints",
         "partial-hit-stall",
-        "paused-session-blocks",
         "small-budget-stall",
     },
 }
