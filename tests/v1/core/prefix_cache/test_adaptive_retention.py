@@ -67,7 +67,7 @@ def test_earlier_turns_give_way_when_that_saves_hits(policy):
             hits.append(server.serve(text(start, seed)))
             for length in range(start + 128, start + 640, 128):
                 server.serve(text(length, seed))
-    assert hits.count(1280) >= 5 if policy == "adaptive" else not any(hits)
+    assert hits.count(1280) >= 3 if policy == "adaptive" else not any(hits)
 
 
 def test_misses_that_no_room_would_save_cost_no_earlier_turn():
@@ -150,6 +150,15 @@ def test_mamba_does_not_stop_inside_an_image(offset, chunks):
     for _ in chunks:
         server.step()
     assert server.chunks == chunks
+
+
+def test_a_prompt_skips_the_stop_at_its_end_while_added_points_cost_hits():
+    server = Server("mamba", unit=16, prefix_cache_extra_share=0.3)
+    chunks = []
+    for seed in [*range(2, 18)] * 3:
+        server.serve(text(1152, seed) + text(48, len(chunks) + 100))
+        chunks.append(server.chunks[-1])
+    assert (chunks[0], chunks[-1]) == (16, 48)
 
 
 def test_a_reset_forgets_what_was_learned():

@@ -6,9 +6,9 @@ import hashlib
 
 import pytest
 
-from vllm.v1.core.retention import planning
+from vllm.v1.core.retention import conversations, measuring, planning
 from vllm.v1.core.retention.geometry import Geometry
-from vllm.v1.core.retention.history import History, Record
+from vllm.v1.core.retention.history import History, Record, Turn
 from vllm.v1.core.retention.keeping import Keeper
 from vllm.v1.core.retention.measuring import Chance, Depths, Ledger, Limits
 from vllm.v1.core.retention.planning import Habits, Prompt
@@ -57,6 +57,11 @@ def test_the_blocks_of_a_point(shape, position, num_blocks):
     keys = shape.whole_keys(HASHES, position, 0) + shape.partial_keys(HASHES, position)
     assert shape.count_blocks(keys) == num_blocks
     assert len(set(shape.of_every_group(keys))) == num_blocks
+
+
+@pytest.mark.parametrize("position, count", [(768, 1), (1040, 0), (1536, 2)])
+def test_a_window_beside_another_adds_only_the_blocks_that_differ(position, count):
+    assert len(WINDOWS.whole_keys(HASHES, position, 0, beside=1024)) == count
 
 
 def test_a_prompt_has_points_at_its_end_and_its_last_page():
@@ -178,6 +183,105 @@ def test_history_finds_the_last_points_first_and_forgets_the_oldest():
     assert list(history.forget(before=4)) == records[2:4]
 
 
+TOKENS = list(range(3000))
+
+
+def turn_with(*positions, length=1000, rank=Rank.LATEST, kind=Kind.PAGE):
+    """A history of one turn, the turn, and its points last first."""
+    history = History(100)
+    turn = Turn(length, conversations.checksum(TOKENS, length), replies_return=True)
+    turn.hashes = [HASHES[position] for position in positions]
+    for position in positions:
+        history.put(
+            Record(HASHES[position], position, kind, rank, turn, [b"a"], size=2)
+        )
+    return history, turn, history.owned_by(turn)[::-1]
+
+
+@pytest.mark.parametrize(
+    "shared, position, is_next",
+    [(940, 928, True), (930, 928, False), (940, 768, False)],
+)
+def test_a_next_turn_has_all_of_a_prompt_but_its_slack(shared, position, is_next):
+    _, turn, passed = turn_with(position)
+    tokens = TOKENS[:shared] + [0] * 200
+    assert (conversations.continued_turn(tokens, passed, STATES) is turn) == is_next
+
+
+def test_a_second_next_turn_is_a_fork():
+    _, turn, passed = turn_with(992)
+    turn.is_continued = True
+    assert conversations.continued_turn(TOKENS, passed, STATES) is None
+
+
+def test_only_a_reply_that_left_a_point_shows_whether_replies_return():
+    history, turn, (reply, end) = turn_with(992, 1104)
+    assert conversations.sends_replies_back(turn, reply, history)
+    assert not conversations.sends_replies_back(turn, end, history)
+    history, turn, (end,) = turn_with(992)
+    assert conversations.sends_replies_back(turn, end, history)
+
+
+def test_an_added_point_never_replaces_another_turns_point_on_a_page():
+    (page,), (added,) = (turn_with(768, rank=r)[2] for r in (Rank.EARLIER, Rank.LATEST))
+    assert conversations.may_replace(page, added)
+    assert not conversations.may_replace(added, page)
+
+
+def test_a_next_turn_leaves_behind_what_it_has_not_taken_over():
+    history, last_turn, _ = turn_with(768, 992)
+    _, turn, _ = turn_with(768, 1008)
+    history.owned_by(last_turn)[1].borrowed = [b"b"]
+    (record,) = conversations.left_behind(last_turn, turn, history)
+    assert (record.position, record.rank) == (992, Rank.UNLIKELY)
+    assert record.keys == (b"a", b"b")
+
+
+def test_every_earlier_state_but_the_opening_is_superseded():
+    history, turn, _ = turn_with(512, 768, rank=Rank.EARLIER)
+    turn.left_behind, turn.opening = turn.hashes, HASHES[512]
+    (record,) = conversations.superseded_states(turn, history)
+    assert (record.position, record.rank) == (768, Rank.UNLIKELY)
+
+
+@pytest.mark.parametrize(
+    "shape, position, opens",
+    [(STATES, 768, True), (STATES, 512, False), (WINDOWS, 2048, False)],
+)
+def test_only_a_long_first_prompt_beside_mamba_is_an_opening(shape, position, opens):
+    (record,) = turn_with(position)[2]
+    record.keys = shape.whole_keys(HASHES, position, 0)
+    assert (conversations.opening([record], shape) is not None) == opens
+
+
+def test_a_habit_lasts_as_long_as_the_history():
+    log = conversations.HabitLog(STATES)
+    _, _, (slack,) = turn_with(928, length=995, kind=Kind.SLACK)
+    log.note(slack, time=5)
+    assert log.habits([], since=5) == Habits({Kind.SLACK}, replaced_tokens=7)
+    assert not log.habits([], since=6).used
+
+
+@pytest.mark.parametrize("position, used", [(768, {Kind.PAGE}), (992, set())])
+def test_a_hit_at_a_prompts_end_shows_no_need_for_pages(position, used):
+    passed = turn_with(position)[2]
+    assert conversations.HabitLog(STATES).habits(passed, since=0).used == used
+
+
+def test_a_request_has_one_chance_for_each_rank_beyond_its_hit_elsewhere():
+    passed = [*turn_with(928, 992)[2], *turn_with(512, 768, rank=Rank.KEPT)[2]]
+    for elsewhere, savings in {0: [992, 768], 800: [192]}.items():
+        found = measuring.chances(passed, Depths(1000, 1), elsewhere)
+        assert [chance.saving for chance in found] == savings
+
+
+def test_a_prompts_point_must_outlast_its_own_reply():
+    _, turn, (reply, end) = turn_with(992, 1104)
+    turn.run_depths = 500, 0, 0, 0, 70, 0
+    assert measuring.deepest(end, Depths(1000, 1)) == [500, 0, 0, 0, 70, 0]
+    assert measuring.deepest(reply, Depths(1000, 1)) == [0, 0, 0, 0, 70, 0]
+
+
 def limits(share=0, **by_rank):
     return Limits([by_rank.get(rank.name, 0) for rank in Rank], share)
 
@@ -269,8 +373,8 @@ def test_a_miss_that_no_room_would_save_counts_against_nothing():
 def test_earlier_turns_give_way_only_if_that_saves_more_than_returns_to_them():
     crowded = [chance(5000, Rank.KEPT, KEPT=800, EARLIER=600)]
     returns = [chance(9000, Rank.EARLIER, KEPT=300, EARLIER=400)]
-    assert learned(crowded).by_rank[Rank.EARLIER] < 200
-    assert learned(crowded, returns).by_rank[Rank.EARLIER] >= 400
+    assert learned(*[crowded] * 3).by_rank[Rank.EARLIER] < 200
+    assert learned(*[crowded, returns] * 3).by_rank[Rank.EARLIER] >= 400
 
 
 def test_old_requests_count_for_less():

@@ -39,6 +39,16 @@ def test_a_policy_adds_a_point(kind, position):
     assert hit(lambda server: OnePoint(server, position)) == position
 
 
+def test_a_window_that_forbids_same_step_hits_defers_those_on_a_policys_point():
+    server = Server("swa")
+    server.manager.retention_policy = OnePoint(server, 256)
+    server.manager.coordinator.single_type_managers[1].same_step_hits = False
+    server.add(text(700))
+    server.add(text(256) + text(20, seed=2))
+    server.step()
+    assert server.chunks == [700]
+
+
 @pytest.mark.parametrize("needless, chunks", [(None, [384, 112, 4]), (496, [384, 116])])
 def test_a_policy_can_do_without_the_stop_at_a_prompts_end(needless, chunks):
     server, policy = Server("mamba", unit=16), RetentionPolicy()

@@ -51,14 +51,15 @@ class AdaptivePolicy(RetentionPolicy):
         cached = self._store.managers
         self._mambas = [m for m in cached if isinstance(m, MambaManager)]
         self._attention = [m for m in cached if m not in self._mambas]
-        for manager in cached:
-            if isinstance(manager, SlidingWindowManager):
-                manager.keeps_reply_window = can_keep_reply_window(manager)
+        self._windows = [m for m in cached if isinstance(m, SlidingWindowManager)]
+        for manager in self._windows:
+            manager.keeps_reply_window = can_keep_reply_window(manager)
         self.reset()
 
     def reset(self) -> None:
         self.tracker = Tracker(self._store, self._share)
         self._running: dict[str, Progress] = {}
+        self._last_plan: tuple[tuple, Plan] | None = None
 
     def get_stops(self, request: Request, num_computed_tokens: int) -> Stops:
         if request.resumable or request.num_output_tokens:
@@ -66,13 +67,20 @@ class AdaptivePolicy(RetentionPolicy):
         if progress := self._running.get(request.request_id):
             wanted = progress.pending
         else:
-            wanted = self._to_cache(self.tracker.plan(request, num_computed_tokens))
+            wanted = self._to_cache(self._plan(request, num_computed_tokens))
         end = planning.prompt_end(request.num_prompt_tokens, self._geometry)
         is_added = end % self._geometry.page and not self._geometry.exports_states
         return Stops(
             wanted,
             needless=end if is_added and self.tracker.ledger.is_crowded else None,
         )
+
+    def _plan(self, request: Request, hit: int) -> Plan:
+        """A request is asked about just before it is admitted, and while it waits."""
+        state = request, hit, request.shared_prefix_boundary, self.tracker.depths.now
+        if self._last_plan is None or self._last_plan[0] != state:
+            self._last_plan = state, self.tracker.plan(request, hit)
+        return self._last_plan[1]
 
     def _to_cache(self, plan: Plan) -> list[int]:
         """The wanted positions, last first. The managers see to the prompt's end."""
@@ -86,7 +94,8 @@ class AdaptivePolicy(RetentionPolicy):
         # A streaming session's prompt grows, so it has no end to plan for.
         if request.resumable or request.request_id in self._running:
             return
-        plan = self.tracker.plan(request, hit)
+        plan = self._plan(request, hit)
+        self._last_plan = None
         self.tracker.admit(request, plan, self._room(request))
         self._running[request.request_id] = Progress(plan, self._to_cache(plan))
 
@@ -95,7 +104,7 @@ class AdaptivePolicy(RetentionPolicy):
         own = sum(
             len(manager.req_to_blocks[request.request_id])
             for manager in self._attention
-            if not isinstance(manager, SlidingWindowManager)
+            if manager not in self._windows
         )
         return self._store.pool.get_num_free_blocks() + own
 
@@ -166,5 +175,6 @@ class AdaptivePolicy(RetentionPolicy):
         block_hash = self._geometry.hash_at(request.block_hashes, position)
         group_ids = [mamba.kv_cache_group_id for mamba in self._mambas]
         if self._store.pool.get_cached_block(block_hash, group_ids) is not None:
-            for manager in self._attention:
+            is_whole = position % self._geometry.page == 0
+            for manager in self._windows if is_whole else self._attention:
                 manager.cache_resume_point(request, position)

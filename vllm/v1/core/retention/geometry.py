@@ -93,20 +93,30 @@ class Geometry:
         return hashes[step - 1 : end // self.hash_size : step]
 
     def whole_keys(
-        self, hashes: Sequence[BlockHash], position: int, length: int
+        self, hashes: Sequence[BlockHash], position: int, length: int, beside: int = 0
     ) -> list[Key]:
-        """The whole windows and states that a request of `length` needs to resume,
-        but for those that the retention interval keeps whatever the points are."""
+        """The whole windows and states that a request of `length` needs to resume.
+
+        Those that a point at `beside` has are left out, and so are those that the
+        retention interval keeps whatever the points are.
+        """
         keys: list[Key] = []
         for group in self.sparse:
             step, suffix = group.block_size // self.hash_size, group.suffixes[0]
-            first = self._first_block(group, position, length)
-            needed = hashes[(first + 1) * step - 1 : position // self.hash_size : step]
+            own = self._whole_blocks(group, position, length)
+            other = self._whole_blocks(group, beside, length) or range(0)
+            below = range(own.start, min(own.stop, other.start))
+            above = range(max(own.start, other.stop), own.stop)
+            indices = [*below, *above]
             if self.interval != 0:
-                is_kept = self._kept_by_interval(group, first, first + len(needed))
-                needed = [each for each, kept in zip(needed, is_kept) if not kept]
-            keys += [block_hash + suffix for block_hash in needed]
+                is_kept = self._kept_by_interval(group, own.start, own.stop)
+                indices = [idx for idx in indices if not is_kept[idx - own.start]]
+            keys += [hashes[(idx + 1) * step - 1] + suffix for idx in indices]
         return keys
+
+    def _whole_blocks(self, group: LikeGroups, position: int, length: int) -> range:
+        first = self._first_block(group, position, length)
+        return range(first, max(position // group.block_size, first))
 
     def _kept_by_interval(self, group: LikeGroups, start: int, end: int) -> list[bool]:
         size, config = group.block_size, group.config
@@ -141,8 +151,13 @@ class Geometry:
     def group_of(self, key: Key) -> LikeGroups:
         return self._by_suffix[key[-_ID_BYTES:]]
 
+    def count_page_blocks(self, num_tokens: int) -> float:
+        """The blocks that full attention takes for so many tokens."""
+        return num_tokens / self.page * self.page_blocks
+
     def count_blocks(self, keys: Iterable[Key]) -> int:
-        return sum(len(self.group_of(key).suffixes) for key in keys)
+        groups = self._by_suffix
+        return sum([len(groups[key[-_ID_BYTES:]].suffixes) for key in keys])
 
     def of_every_group(self, keys: Iterable[Key]) -> list[Key]:
         """The keys themselves, and those that they stand for."""

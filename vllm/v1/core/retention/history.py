@@ -22,14 +22,15 @@ class Turn:
 
     length: int
     checksum: int
-    """Of the last tokens that a next turn must have. Hashes end only on units."""
     replies_return: bool
     run_depths: Sequence[float] = ()
     """How far its points sank between the end of its prompt and its own."""
-    # The hashes of its own points. Holding the records would make a cycle.
     hashes: Sequence[BlockHash] = ()
-    # Those of the last points on pages that the conversation has left behind.
+    """Those of its own points. Holding the records would make a cycle."""
     left_behind: Sequence[BlockHash] = ()
+    """Those of the last points on pages that the conversation has left behind."""
+    opening: BlockHash | None = None
+    """That of the point of the conversation's first turn that every turn renews."""
     is_continued: bool = False
 
 
@@ -44,9 +45,9 @@ class Record:
     turn: Turn | None
     """None if conversations share it."""
     keys: Sequence[Key] = field(default=(), repr=False)
-    """All that a hit there needs. Empty if it was never cached."""
-    is_opening: bool = False
-    """Whether a conversation's first turn had it."""
+    """What a hit there needs. Empty if it was never cached."""
+    borrowed: Sequence[Key] = field(default=(), repr=False)
+    """The window of its turn's point on a page, in which the rest of its own lies."""
     size: int = 0
     """The blocks that it takes, beyond those of its turn's firmer points."""
     time: int = 0
@@ -74,12 +75,12 @@ class History:
 
     def put(self, record: Record) -> Record | None:
         """Add a record, and return the one that it replaces."""
-        old = self._records.pop(record.block_hash, None)
+        old = self.pop(record.block_hash)
         self._records[record.block_hash] = gc_untrack(record)
         return old
 
-    def remove(self, record: Record) -> None:
-        del self._records[record.block_hash]
+    def pop(self, block_hash: BlockHash) -> Record | None:
+        return self._records.pop(block_hash, None)
 
     def forget(self, before: int) -> Iterator[Record]:
         """Remove the records that are older than `before`, or too many."""

@@ -3,7 +3,7 @@
 """Holds each rank's points to its limit, by releasing the oldest."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from vllm.v1.core.retention.geometry import Key
 from vllm.v1.core.retention.history import Record
@@ -47,16 +47,16 @@ class Keeper:
 
     def trim(self, limits: Limits) -> Iterator[Key]:
         """Remove what is over the limits, and yield the keys to release."""
+        num_blocks, by_rank = self.num_blocks, limits.by_rank
         for rank in (Rank.FALLBACK, Rank.EARLIER):
-            while self._excess([rank], limits):
+            while num_blocks[rank] > by_rank[rank]:
                 yield from self.remove(self._oldest(rank))
-        while self._excess(ADDED_RANKS, limits) > limits.share:
-            over = [rank for rank in ADDED_RANKS if self._excess([rank], limits)]
+        while True:
+            over = [rank for rank in ADDED_RANKS if num_blocks[rank] > by_rank[rank]]
+            if sum([num_blocks[rank] - by_rank[rank] for rank in over]) <= limits.share:
+                return
             oldest = min(map(self._oldest, reversed(over)), key=lambda r: r.time)
             yield from self.remove(oldest)
-
-    def _excess(self, ranks: Iterable[Rank], limits: Limits) -> float:
-        return sum(max(self.num_blocks[r] - limits.by_rank[r], 0) for r in ranks)
 
     def _oldest(self, rank: Rank) -> Record:
         return next(iter(self._records[rank]))

@@ -13,13 +13,14 @@ import itertools
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vllm.utils.gc_utils import gc_untrack
 from vllm.v1.core.kv_cache_utils import BlockHash
+from vllm.v1.core.retention.history import Record
 from vllm.v1.core.retention.points import ADDED_RANKS, Rank
 
 RESOLUTION = 32
@@ -32,13 +33,13 @@ EDGE = 0.1
 """A depth is an estimate, so a point fades over this share of the room."""
 HEADROOM = 0.1
 """The part of a hit that a limit earns only by being twice what the hit needed."""
-RISK = 0.02
-"""To take the whole cache from sparse retention's points, a limit must save this
-share of the prefill. It stands for the returns that have not been seen yet."""
-EARLIER_RISK = 1.0
-TAIL = 0.0
-TAIL_FROM = 0.4
+LENDING_RISK = 1.0
+"""Deep hits foretell deeper ones. Once hits reach the end of the LRU, added points get
+a share of it only if they save this many times that share of the prefill."""
+GIVING_UP_RISK = 2.0
+"""Sparse retention's points are given up only to save this many average hits."""
 SHARE_RISK = 0.01
+"""Added points lose their share only if it costs this much of the prefill."""
 
 UNLIMITED = 64.0
 CHOICES = {
@@ -146,39 +147,75 @@ class Chance(NamedTuple):
     depths: Sequence[float]
 
 
+def chances(
+    passed: Iterable[Record], depths: Depths, elsewhere: int = 0
+) -> Iterator[Chance]:
+    """A request's last point of each rank, down to one that no limit releases.
+    `elsewhere` is what another cache would have given it anyway."""
+    ranks = set()
+    for record in passed:
+        if Rank.KEPT in ranks or record.position <= elsewhere:
+            return
+        if record.keys and record.rank not in ranks:
+            ranks.add(record.rank)
+            saving = record.position - elsewhere
+            yield Chance(saving, record.rank, deepest(record, depths))
+
+
+def deepest(record: Record, depths: Depths) -> Sequence[float]:
+    """How deep a point has lain: while its request ran, or since."""
+    since = depths.since(record.time)
+    if record.turn is None or not record.turn.run_depths:
+        return since
+    in_run = record.turn.run_depths
+    if record.position > record.turn.length:
+        # A reply's points are young in the LRU, but it held a place for them.
+        in_run = [in_run[rank] * (rank in ADDED_RANKS) for rank in Rank]
+    return list(map(max, since, in_run))
+
+
+def _combinations(adapts: bool) -> Iterator[tuple[float, ...]]:
+    """A limit for each rank, and then whether added points have their share."""
+    choices = [each if adapts else each[:1] for each in CHOICES.values()]
+    for limits in itertools.product(*choices, (1, 0)):
+        # Fallbacks go only where latest points take their place. They are the earlier
+        # points of the next turn, so those go with them.
+        can_drop_fallbacks = limits[Rank.LATEST] >= 1 / 4 and not limits[Rank.EARLIER]
+        if limits[Rank.FALLBACK] or can_drop_fallbacks:
+            yield limits
+
+
 class Ledger:
     """The prefill that each combination of `CHOICES` would lately have saved."""
 
     def __init__(self, num_blocks: int, share: float, adapts: bool = True) -> None:
         self._num_blocks = num_blocks
         self._room = float(num_blocks)
-        choices = [each if adapts else each[:1] for each in CHOICES.values()]
-        table = np.array(list(itertools.product(*choices, (1, 0))), np.float32).T
-        self._limits = table[:-1].copy()  # By rank, then combination.
+        table = np.array(list(_combinations(adapts)), np.float32).T
+        self._limits = limits = table[:-1].copy()  # By rank, then combination.
         self._has_share = table[-1] > 0
         self._shares = table[-1] * int(share * num_blocks)
+        lent = sum(limits[rank] for rank in ADDED_RANKS)
+        self._lending_risk = LENDING_RISK * np.minimum(lent, 0.5 + lent / 16)
+        self._share_risk = SHARE_RISK * ~self._has_share
+        given_up = 1 / (1 + 4 * limits[Rank.EARLIER]) + (limits[Rank.FALLBACK] == 0)
+        self._hit_risk = GIVING_UP_RISK * given_up
         self._saved = np.zeros(len(self._shares))
         self._prefill = 0.0
-        self._risk = RISK * self._departure()
-        self._best = 0
+        self._average_hit = 0.0
+        self._deepest_hit = 0.0  # As a share of the room.
+        self._choose(0)
 
-    def _departure(self) -> np.ndarray:
-        """How far each combination lies from the first, in shares of the cache."""
-        limits = self._limits
-        taken = sum(limits[rank] for rank in ADDED_RANKS)
-        given_up = 1 / (1 + 4 * limits[Rank.EARLIER]) + 1 / (1 + limits[Rank.FALLBACK])
-        return taken + EARLIER_RISK * given_up + ~self._has_share * SHARE_RISK / RISK
+    def _choose(self, combination: int) -> None:
+        self._chosen: list[float] = self._limits[:, combination].tolist()
+        self._chosen_share = int(self._shares[combination])
+        has_room = self._has_share[combination] or any(self._chosen[Rank.LATEST :])
+        # Whether a conversation's added points cost more than they save.
+        self.is_crowded = not has_room
 
     @property
     def limits(self) -> Limits:
-        by_rank = self._limits[:, self._best] * self._room
-        return Limits(by_rank.tolist(), float(self._shares[self._best]))
-
-    @property
-    def is_crowded(self) -> bool:
-        """Whether a conversation's added points cost more than they save."""
-        limits = self._limits[Rank.LATEST :, self._best]
-        return not self._has_share[self._best] and not limits.any()
+        return Limits([each * self._room for each in self._chosen], self._chosen_share)
 
     def note_room(self, num_blocks: float) -> None:
         """Running requests leave this many blocks. The LRU is cut to the least."""
@@ -189,8 +226,9 @@ class Ledger:
         decay = math.exp(-num_blocks / (MEMORY * self._num_blocks))
         self._saved *= decay
         self._prefill *= decay
+        self._deepest_hit *= decay
 
-    def book(self, chances: Iterable[Chance], prefill: int) -> None:
+    def book(self, chances: Sequence[Chance], prefill: int) -> None:
         """Credit each combination with the best of a request's chances, given best
         first. `prefill` is what the request computes."""
         covered: np.ndarray | float = 0.0
@@ -199,7 +237,22 @@ class Ledger:
             self._saved += chance.saving * (is_cached - covered)
             covered = is_cached
         self._prefill += prefill
-        self._best = int(np.argmax(self._saved - self._risk * self._prefill))
+        if chances:
+            self._note_hit(chances[0])
+        self._choose(int(np.argmax(self._saved - self._risk())))
+
+    def _note_hit(self, best: Chance) -> None:
+        gap = best.saving - self._average_hit
+        self._average_hit += gap / 8 if self._average_hit else gap
+        depth = best.depths[Rank.KEPT] / self._room
+        if depth <= 1:
+            self._deepest_hit = max(self._deepest_hit, depth)
+
+    def _risk(self) -> np.ndarray:
+        """What each combination must save, to be chosen over sparse retention's."""
+        lending = self._lending_risk * (0.02 + self._deepest_hit**2)
+        of_prefill = (lending + self._share_risk) * self._prefill
+        return of_prefill + self._hit_risk * self._average_hit
 
     def _survival(self, chance: Chance) -> np.ndarray:
         """From 0 to 1, whether the point would be cached under each combination."""
@@ -210,10 +263,6 @@ class Ledger:
         added_excess = excess[Rank.SHARED :].sum(0)
         depth = held.sum(0) + np.minimum(added_excess, self._shares)
         in_lru = np.minimum(np.maximum((room - depth) / (EDGE * room) + 0.5, 0), 1)
-        if TAIL:
-            in_lru *= 1 - TAIL * np.clip(
-                (depth / room - TAIL_FROM) / (1 - TAIL_FROM), 0, 1
-            )
         in_limit = excess[rank] <= 0
         if rank not in ADDED_RANKS:
             return in_lru * in_limit

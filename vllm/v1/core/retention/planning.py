@@ -27,11 +27,11 @@ class Prompt:
     hit: int = 0
     shared: int = 0
     """How much of it some group has cached, if that is more than the hit."""
-    first_message_end: int = 0
-    last_length: int = 0
-    """The length of the prompt whose next turn it is, if any."""
     replies_return: bool = True
     """Whether its next turn is expected to include the reply."""
+    last_length: int = 0
+    """The length of the prompt whose next turn it is, if any."""
+    first_message_end: int = 0
 
 
 @dataclass(frozen=True, slots=True)

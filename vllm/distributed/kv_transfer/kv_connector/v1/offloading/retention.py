@@ -89,8 +89,7 @@ class TierRetention:
         return [p.position for p in plan.wanted() if p.kind not in STOCK_KINDS]
 
     def _num_chunks(self, plan: Plan) -> int:
-        geometry = self._store.geometry
-        return int(plan.prompt.length // geometry.page * geometry.page_blocks)
+        return int(self._store.geometry.count_page_blocks(plan.prompt.length))
 
     def on_stored(self, status: RequestOffloadState, num_new_tokens: int) -> None:
         """The stores of this step's tokens have been started."""
@@ -105,5 +104,4 @@ class TierRetention:
             self._num_running_chunks -= self._num_chunks(plan)
             end = status.num_offloadable_tokens(status.req.num_computed_tokens)
             self.tracker.end(status.req, plan, end)
-            needs = self.tracker.keeper.needs
-            self._store.release([k for k in plan.left_behind or () if not needs(k)])
+            self._store.release(self.tracker.released_keys(plan))
