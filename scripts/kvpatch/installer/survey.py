@@ -165,7 +165,8 @@ class _Judge:
                 bare = peeled
         # One that only deletes lines of a feature also seems to be in without it.
         absent = {p.name for p in self.box.series if p.kind == "feature"} - found
-        for patch in reversed(candidates):
+        # Such a find can hide others, so the lowest in doubt goes first.
+        for patch in candidates:
             if patch.name in found and absent.intersection(patch.requires):
                 return self._find(tree, [p for p in candidates if p != patch])
         return found, bare
