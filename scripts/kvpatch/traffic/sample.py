@@ -86,7 +86,8 @@ class Sample:
         """Whether a prompt's last block comes right after one that many share."""
         if self.names_conversations:
             return None
-        return self._grouping.is_opening(conversations.prefixes(record)[-2])
+        keys = conversations.prefixes(record)
+        return len(keys) > 1 and self._grouping.is_opening(keys[-2])
 
     def notes(self) -> list[str]:
         options, notes = self._options, []

@@ -262,3 +262,7 @@ def test_short_conversations_on_a_long_system_prompt_are_sampled_whole(load):
     )
     found = load(*chats, max_requests=90)
     assert 30 <= found.conversations <= 33
+
+
+def test_a_prompt_shorter_than_a_block_may_have_no_id(load):
+    assert shape(load(mooncake(9))) == [(9, 5, 0)]
