@@ -63,8 +63,15 @@ def test_public_report_gets_its_hit(report):
     assert engine.serve(text(length) + text(extra, seed=1)) == hit
 
 
-@pytest.mark.parametrize("retention", [0, None, 64])
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name, retention",
+    [
+        (name, retention)
+        for name, layout in LAYOUTS.items()
+        for retention in (0, None, 64)
+        if traits.mamba_intervals or not (retention and layout.has_mamba)
+    ],
+)
 def test_hit_is_within_one_unit_of_the_earlier_prompt(name, retention):
     layout = replace(LAYOUTS[name], retention=retention, num_blocks=200)
     slack = layout.unit + dropped_tokens(layout)
@@ -181,6 +188,6 @@ def test_a_request_that_fits_cold_also_runs_warm(name):
 def test_twin_continuations_copy_only_written_pages():
     engine = ShadowEngine(Layout((Group("full", 816), Group("mamba", 816)), 16))
     engine.serve(text(6000))
-    # 0.35.0 keys a prompt below its last token, and 0.28.0 at its end too.
-    first_hit = 5984 if traits.lookahead_hashes else 6000
+    # A prompt is keyed below its last token. 0.28.0 and unit blocks key its end too.
+    first_hit = 5984 if traits.lookahead_hashes and not traits.unit_blocks else 6000
     assert min(engine.burst([text(9000)] * 2)) == first_hit
