@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import random
 import tracemalloc
 from dataclasses import replace
 
@@ -188,3 +189,85 @@ def test_a_tip_keeps_the_window_that_it_shares_with_the_last_reply():
     blocks = simulator.pool.blocks
     simulator.pool.evict_blocks({block.block_id for block in blocks if block.is_spare})
     assert simulator.serve([*second, *tokens_of([run(100)])]) == 2208
+
+
+QWEN = Group("full", 832), *[Group("mamba", 832)] * 3
+
+
+def full(layout):
+    simulator = Simulator(layout)
+    simulator.fill_pool()
+    return simulator
+
+
+@pytest.mark.parametrize("length, hit", [(1500, 1472), (500, 448)])
+def test_a_resend_after_the_next_turn_hits_as_on_stock_with_the_unit(length, hit):
+    groups = Group("full", 512), Group("mamba", 512)
+    simulator = full(Layout(groups, 64, num_blocks=160, max_model_len=8192))
+    first = run(length)
+    for prompt in ([first], [first, run(700)], [run(length)], [run(length)]):
+        simulator.serve(tokens_of(prompt))
+    assert simulator.serve(tokens_of([first])) == hit
+
+
+@pytest.mark.parametrize("unit", [None, 64])
+def test_a_tenant_that_no_room_would_help_costs_another_no_edit(unit):
+    """Agents replace a quarter of their messages, beside a cycle of documents."""
+    rng, prompts = random.Random(0), []
+    documents, agents = (
+        [(run(20_000),) for _ in range(20)],
+        [(run(8000),) for _ in range(4)],
+    )
+    for turn in range(30):
+        prompts.append(documents[turn % 20])
+        for index, earlier in enumerate(agents):
+            prompts.append((*earlier, run(600)))
+            agents[index] = earlier if rng.random() < 0.25 else prompts[-1]
+    layout = Layout(GEMMA, num_blocks=1200)
+    stock = prefill(replace(layout, resume_policy="fixed"), prompts, 1, True)
+    ours = prefill(replace(layout, unit=unit), prompts, 1, True)
+    assert ours.prefill_tokens <= 1.02 * stock.prefill_tokens
+
+
+def test_beside_mamba_a_turn_that_drops_its_thinking_finds_the_one_before():
+    simulator = full(Layout(QWEN, 16, num_blocks=600, max_model_len=32_768))
+    prompts = dropped_thinking()
+    hits = [simulator.serve(tokens_of(prompt)) for prompt in prompts]
+    assert min(hits[9], hits[18]) >= 10_100 // 832 * 832
+
+
+def test_an_idle_prompt_lasts_as_long_beside_prompts_that_never_return():
+    """With no hit to show that more is unused, added points hold only their share."""
+
+    def outlived(layout):
+        simulator = full(replace(layout, max_model_len=8192))
+        idle = tokens_of([run(3000)])
+        simulator.serve(idle)
+        for count in itertools.count():
+            if not simulator.lookup(idle):
+                return count
+            simulator.serve(tokens_of([run(2000)]))
+
+    stock = Layout(QWEN, num_blocks=475, resume_policy="fixed")
+    assert outlived(Layout(QWEN, 64, num_blocks=500)) >= outlived(stock) - 1
+
+
+def test_a_short_question_beside_dflash_finds_the_page_below_a_branch():
+    groups = Group("full", 3584), Group("mamba", 3584), Group("dflash", 64, 2048)
+    layout = Layout(groups, 64, num_blocks=270, max_model_len=65_536, spec_tokens=3)
+    simulator, system, hits = full(layout), run(25_568), []
+    for tail in [3000] * 12 + [1700]:
+        hits.append(simulator.serve(tokens_of([system, run(tail)])))
+        simulator.serve(tokens_of([run(60_000)]))
+    assert min(hits[3:]) >= 25_088
+
+
+@pytest.mark.parametrize("groups", [GEMMA, QWEN], ids=["window", "mamba"])
+def test_a_system_prompt_hits_from_its_second_user_in_a_full_pool(groups):
+    simulator = full(Layout(groups, 64, num_blocks=1000, max_model_len=16_384))
+    system, stops = (run(2999), (2, 1)), {"stop_token_ids": [2]}
+    hits = []
+    for _ in range(2):
+        hits.append(simulator.serve(tokens_of([*system, run(1500)]), sampling=stops))
+        simulator.serve(tokens_of([run(2000)]))
+    assert hits == [0, 2944]
