@@ -5,7 +5,7 @@
 import pytest
 
 from .test_deadlock import create_mamba_scheduler, create_window_scheduler, run
-from .utils import create_requests
+from .utils import create_requests, create_scheduler
 
 pytestmark = pytest.mark.cpu_test
 
@@ -43,9 +43,9 @@ def test_lone_request_gives_up_a_state_that_it_has_no_room_to_copy():
 def test_lone_request_gives_up_the_state_that_it_holds_for_a_next_turn():
     """The pool has the null block, two of attention and two Mamba states. The state
     at 32 is still held when the reply passes 48."""
-    base = create_mamba_scheduler(
-        block_size=32, num_blocks=5, prefix_cache_retention_interval=0
-    )
+    base = create_mamba_scheduler(num_blocks=5, prefix_cache_retention_interval=0)
+    wider = create_scheduler(block_size=32)
+    base.kv_cache_config.kv_cache_groups[0] = wider.kv_cache_config.kv_cache_groups[0]
     scheduler = type(base)(
         base.vllm_config, base.kv_cache_config, base.structured_output_manager, 32, 16
     )
