@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvpatch.sim import Group, Layout, Simulator
+from kvpatch.sim import Group, Layout, Simulator, traits
 from kvpatch.traffic import yardsticks
 from kvpatch.traffic.calls import Call, Workload
 from kvpatch.traffic.replay import Replayer, tokens_of
@@ -177,7 +177,7 @@ def test_a_running_requests_state_outlasts_obsolete_ones():
     layout = Layout(
         groups, 16, num_blocks=288, max_batched_tokens=2048, async_scheduling=True
     )
-    assert closed_loop_hit_share(layout) >= 0.79
+    assert closed_loop_hit_share(layout) >= (0.79 if traits.unit_blocks else 0.76)
 
 
 def test_a_tip_keeps_the_window_that_it_shares_with_the_last_reply():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from shadow_engine import ShadowEngine, text
+from shadow_engine import STOP_TOKENS, ShadowEngine, text
 
 from kvpatch.sim import Group, Layout, hybrid, traits
 
@@ -79,8 +79,9 @@ def test_follow_up_that_replaces_the_last_tokens_keeps_its_prefix(groups, replac
 @pytest.mark.parametrize("unit", [None, 16])
 def test_a_system_prompt_hits_from_the_second_request(unit):
     engine = ShadowEngine(Layout(GEMMA3, unit, retention=DEFAULT_RETENTION))
-    system, stops = [*text(2999), 2], {"sampling": {"stop_token_ids": [2]}}
-    hits = [engine.serve(system + text(2000, seed=i), **stops) for i in range(1, 12)]
+    system = [*text(2999), min(STOP_TOKENS)]
+    prompts = (system + text(2000, seed=i) for i in range(1, 12))
+    hits = [engine.serve(prompt, stops_early=True) for prompt in prompts]
     assert hits == [0] + [3000 - 3000 % (unit or 128)] * 10
 
 
