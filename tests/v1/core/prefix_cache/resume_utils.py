@@ -34,6 +34,7 @@ class Server:
         exports=False,
         has_full_attention=True,
         attention_block_size=BLOCK_SIZE,
+        unit_blocks=False,
         **settings,
     ):
         init_none_hash(sha256)
@@ -49,11 +50,14 @@ class Server:
         if kind == "mamba":
             layer = MambaManager.layer_config(
                 MambaSpec(
-                    block_size=BLOCK_SIZE, shapes=((1,),), dtypes=(torch.float32,)
+                    block_size=unit if unit_blocks else BLOCK_SIZE,
+                    shapes=((1,),),
+                    dtypes=(torch.float32,),
                 ),
                 enable_prefix_caching=True,
                 num_prefill_checkpoint_blocks=int(exports),
                 prefill_checkpoint_alignment=16,
+                page_tokens=BLOCK_SIZE if unit_blocks else None,
             )
         groups = [new_kv_cache_group(["full"], spec), new_kv_cache_group([kind], layer)]
         groups = groups if has_full_attention else groups[1:]

@@ -154,11 +154,21 @@ def test_mamba_does_not_stop_inside_an_image(offset, chunks):
 
 def test_a_prompt_skips_the_stop_at_its_end_while_added_points_cost_hits():
     server = Server("mamba", unit=16, prefix_cache_extra_share=0.3)
-    chunks = []
+    chunks: list[int] = []
     for seed in [*range(2, 18)] * 3:
         server.serve(text(1152, seed) + text(48, len(chunks) + 100))
         chunks.append(server.chunks[-1])
     assert (chunks[0], chunks[-1]) == (16, 48)
+
+
+@pytest.mark.parametrize("share", [0, 0.05])
+def test_a_reply_that_has_no_place_leaves_only_spare_states(share):
+    server = Server("mamba", unit=16, unit_blocks=True, prefix_cache_extra_share=share)
+    request = server.add(text(260), max_tokens=100)
+    while request.num_computed_tokens < 295:
+        server.step()
+    (state,) = server.pool.get_cached_block(request.block_hashes[17], [1]) or []
+    assert state.is_spare == (share == 0)
 
 
 def test_a_reset_forgets_what_was_learned():

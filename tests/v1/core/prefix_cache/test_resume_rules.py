@@ -6,6 +6,7 @@ import hashlib
 
 import pytest
 
+from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.core.retention import conversations, measuring, planning
 from vllm.v1.core.retention.geometry import Geometry
 from vllm.v1.core.retention.history import History, Record, Turn
@@ -33,7 +34,7 @@ def geometry(config, block_size, **settings):
 WINDOW = SlidingWindowManager.config(sliding_window=512)
 STATE = MambaManager.config(enable_prefix_caching=True)
 WINDOWS, STATES = geometry(WINDOW, 256), geometry(STATE, 16)
-HASHES = [hashlib.sha256(str(index).encode()).digest() for index in range(10_000)]
+HASHES = [BlockHash(hashlib.sha256(b"%d" % n).digest()) for n in range(10_000)]
 
 
 def wanted(rule, prompt, shape, **habits):

@@ -114,7 +114,8 @@ class AdaptivePolicy(RetentionPolicy):
             return
         progress.num_cached_tokens = max(progress.num_cached_tokens, num_tokens)
         if not progress.is_prefilling:
-            if progress.plan.reply:
+            place = progress.plan.reply
+            if place and place not in self.tracker.keeper:
                 self._release_reply_state(request, progress)
             return
         while progress.pending and progress.pending[-1] <= num_tokens:
@@ -130,8 +131,7 @@ class AdaptivePolicy(RetentionPolicy):
         """Once a reply has lost its place, each state that it caches is spare."""
         geometry = self._geometry
         position = len(request.block_hashes) * geometry.hash_size
-        is_new = position > max(progress.released_position, request.num_prompt_tokens)
-        if not is_new or progress.plan.reply in self.tracker.keeper:
+        if position <= max(progress.released_position, request.num_prompt_tokens):
             return
         keys = geometry.state_keys(request.block_hashes[-1])
         if all(map(self._store.find, keys)):
