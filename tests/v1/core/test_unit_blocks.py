@@ -61,6 +61,13 @@ def test_a_reply_of_any_length_is_reused_to_its_last_unit(name):
     assert_replies_are_reused(LAYOUTS[name])
 
 
+def test_a_short_reply_to_a_prompt_that_ends_on_a_unit():
+    engine = ShadowEngine(SMALL)
+    request = engine.add(text(72), max_tokens=2)
+    engine.drain()
+    assert engine.serve([*request.all_token_ids, 9]) == 72
+
+
 def test_a_reply_is_reused_behind_a_tier():
     assert_replies_are_reused(DFLASH, **cpu_offload(100))
 

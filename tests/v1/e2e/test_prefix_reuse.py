@@ -203,7 +203,10 @@ def test_shared_prefix_from_the_third_request(setup, client, near, length):
     system = client.text(length)
     hits = [client.hit(system + [3 + i] + client.text(300)) for i in range(4)]
     least = 1 if setup.model == "nemotronh_swa" else length
-    assert all(hit in near(least, up_to=length) for hit in hits[2:])
+    assert hits[3] in near(least, up_to=length)
+    # Mamba stops inside a page for a branch only once one has been seen to recur.
+    third = least - least % max(setup.pages) + 1 if setup.has_mamba else least
+    assert hits[2] in near(third, up_to=length)
 
 
 @pytest.mark.patch("resume-points")
