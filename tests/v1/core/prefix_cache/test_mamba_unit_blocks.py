@@ -129,6 +129,21 @@ def test_changed_endings_hit_as_with_blocks_of_a_page():
     assert hits == [[256, 512], [256, 512]]
 
 
+def test_reply_whose_load_never_ran_is_not_cached():
+    """A preempted request is to load its reply back, and is aborted instead."""
+    scheduler = make_scheduler()
+    manager = scheduler.kv_cache_manager
+    request = make_request("aborted", list(range(100, 140)), UNIT, sha256)
+    request.append_output_token_ids([REPLY_TOKEN] * 60)
+    manager.allocate_slots(
+        request, 0, num_external_computed_tokens=96, delay_cache_blocks=True
+    )
+    request.num_computed_tokens = 96
+    manager.free(request)
+
+    assert not any(block.block_hash for block in manager.block_pool.blocks)
+
+
 def test_long_reply_leaves_two_states():
     scheduler = make_scheduler()
     add(scheduler, list(range(100, 400)), 600)
