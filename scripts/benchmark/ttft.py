@@ -71,7 +71,7 @@ def conversation(
 def measure(
     stock: Path, patched: Path, kernels: Path, repeats: int
 ) -> Iterator[list[Row]]:
-    unit = {"prefix_match_unit": UNIT}
+    unit: dict[str, Any] = {"prefix_match_unit": UNIT}
     for name, (page, changes) in MODELS.items():
         variants = {
             STOCK: (stock, {}),
