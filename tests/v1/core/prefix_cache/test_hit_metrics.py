@@ -38,6 +38,7 @@ def _admit(manager, request):
     """Returns what the admission added to the stats."""
     blocks, hit, request.shared_prefix_boundary = manager.get_computed_blocks(request)
     assert manager.allocate_slots(request, request.num_tokens - hit, hit, blocks)
+    manager.record_prefix_cache_stats(request, hit)
     manager.take_kv_cache_block_copies()
     stats = manager.make_prefix_cache_stats()
     return stats.partial_hits, stats.block_copies, stats.recomputed
