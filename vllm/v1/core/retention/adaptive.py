@@ -33,6 +33,8 @@ class Progress:
 
 def can_keep_reply_window(manager: SlidingWindowManager) -> bool:
     """Whether holding a window for up to a unit longer costs next to nothing."""
+    if manager.retention_interval is None:
+        return False  # Dense retention has cached the blocks that decoding frees.
     unit, reach = manager.cache_hit_alignment_tokens, manager.num_retained_tokens
     most_blocks = cdiv(reach + 2 * unit, manager.block_size) + 1
     admitted_blocks = manager.max_admission_blocks_per_request or 0
