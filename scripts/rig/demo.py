@@ -17,7 +17,8 @@ from typing import Any
 
 from kvpatch import report
 from kvpatch.errors import Exit, KvpatchError
-from kvpatch.pins import get_pin
+from kvpatch.pins import Pin, get_pin
+from kvpatch.series import read_series
 from kvpatch.sim import Group, Layout, Simulator
 from kvpatch.sim.simulator import REPLY_TOKEN
 from kvpatch.traffic.options import whole_number
@@ -100,11 +101,12 @@ def on_engine(tree: Path, library: Path, unit: int | None) -> list[Measure]:
     return measures
 
 
-def _on_stack(tree: Path, library: Path, unit: int | None) -> list[Measure]:
+def _on_stack(
+    tree: Path, library: Path, unit: int | None, **options: Any
+) -> list[Measure]:
     """Nothing is timed: Triton's interpreter would take nearly all of it."""
-    options: dict[str, Any] = {"block_size": PAGE, "prefix_match_unit": unit}
+    options |= {"block_size": PAGE, "prefix_match_unit": unit}
     options |= {"speculative_config": drafters.dflash(), "max_model_len": 3 * PAGE}
-    options |= {"tensor_parallel_size": 2, **offloading()}
     measures = []
     with Stack(tree, library, models.build("nemotronh"), **options) as llm:
         for case in cases():
@@ -278,7 +280,7 @@ def _demo(version: str | None, no_engine: bool) -> int:
     print(f"\n{table(stock, patched)}\n", flush=True)
     measures = stock + patched
     if library:
-        measures += _show_stack(sides, library)
+        measures += _show_stack(sides, library, pin)
     distances = [gap for m in measures for gap in (m.distance, m.draft_distance) if gap]
     if max(distances, default=0) > TOLERANCE:
         print(f"A warm reply is more than {TOLERANCE} from the cold one.")
@@ -287,13 +289,18 @@ def _demo(version: str | None, no_engine: bool) -> int:
 
 
 def _show_stack(
-    sides: Sequence[tuple[Path, int | None]], library: Path
+    sides: Sequence[tuple[Path, int | None]], library: Path, pin: Pin
 ) -> list[Measure]:
+    reuses_replies = any(p.name == "offload-unit-blocks" for p in read_series(pin))
+    options = {"tensor_parallel_size": 2, **offloading()} if reuses_replies else {}
     with bootstrap.step("running the GPU's model runner, stock and patched"):
-        stock, patched = (_on_stack(tree, library, unit) for tree, unit in sides)
+        stock, patched = (
+            _on_stack(tree, library, unit, **options) for tree, unit in sides
+        )
     print("\nThe GPU's model runner, under Triton's interpreter, with the same flags.")
     print("Mamba and full attention, beside a sliding-window DFlash drafter.")
-    print("Two tensor-parallel ranks, behind CPU offload.")
+    if reuses_replies:
+        print("Two tensor-parallel ranks, behind CPU offload.")
     print("A tiny random Nemotron-H; the drafter's hidden states are compared too.")
     print(f"\n{table(stock, patched)}\n")
     return stock + patched
