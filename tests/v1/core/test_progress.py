@@ -134,4 +134,4 @@ def test_a_session_that_gives_way_spills_no_stop_token():
         engine.feed(name, text(10, seed=ord(name)))
     for name in "ab":
         engine.await_input(name)
-    assert engine.worker.transfers.num_loads
+    assert engine.worker.transfers.copies.tier, "nothing is spilled"
