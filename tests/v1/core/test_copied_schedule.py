@@ -12,12 +12,13 @@ from kvpatch.check.probes.registry import Kind
 from kvpatch.series import read_series
 from rig import trees
 
-# docs/plugins.md says what a plugin loses with each of these.
+# docs/install.md says what a plugin loses with each of these.
 EVERY_RELEASE = {
     "bidirectional-image-split",
     "connector-refused-load",
     "pass-over-waiting-copy",
     "smallest-pool-fits",
+    "whole-prompt-state-load",
 }
 OLDER_RELEASES = {
     "0.30.0": {"partial-hit-stall"},
