@@ -1,5 +1,5 @@
 # A patch's context lines end in spaces, so no hook may rewrite a patch.
-exclude: ^(patches/.*\.patch$|vllm/)
+exclude: ^(patches/.*\.patch$|vllm/|tests/v1/)
 
 repos:
   - repo: local

@@ -16,7 +16,9 @@ from rig import environment, overlay, trees
 from rig.paths import ROOT
 
 LIBRARIES = "torch", "transformers"
-NEED_VLLM = [ROOT / "tests/v1"]
+NEED_VLLM = [ROOT / "tests/scheduler", ROOT / "tests/engine"]
+# The tests that the series adds run inside vLLM's tree.
+collect_ignore = ["v1"]
 
 
 def chosen_tree():
@@ -37,11 +39,8 @@ if HAS_VLLM:
 
 
 def pytest_ignore_collect(collection_path):
-    """The tests that the series adds run inside vLLM's tree."""
     if collection_path in NEED_VLLM and not HAS_VLLM:
         return True
-    if collection_path.suffix == ".py":
-        return collection_path.read_bytes().startswith(b"# SPDX-") or None
 
 
 @pytest.hookimpl(wrapper=True)

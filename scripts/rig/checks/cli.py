@@ -20,10 +20,10 @@ from rig.paths import SCRATCH
 STAGES = {
     "lint": "ruff, mypy and clashing names in the patches; export is up to date",
     "scripts": "the tests of kvpatch and this rig; every release's series applies",
-    "core": "tests/v1/core: the real scheduler and planner, without a model",
+    "core": "tests/scheduler: the real scheduler and planner, without a model",
     "upstream": "vLLM's own tests: all that pass on stock pass patched",
     "patches": "each patch's tests fail without its code and pass with it",
-    "e2e": "tests/v1/e2e: the real engine on a CPU, cold against warm",
+    "e2e": "tests/engine: the real engine on a CPU, cold against warm",
 }
 _STAGES_FOR_ANY_TREE = ["core", "upstream", "e2e"]
 _FAILURES_SHOWN = 20

@@ -28,7 +28,7 @@ def rebased_jobs(pin: Pin) -> Iterator[Job]:
     pins = pins_by_age()
     earlier = pins[max(pins.index(pin) - 1, 0)]
     tree, stock, old = trees.patched(pin), trees.stock(pin), trees.stock(earlier)
-    seeds = partial(_suite, QUICK, tree, "tests/v1/core/test_shadow.py")
+    seeds = partial(_suite, QUICK, tree, "tests/scheduler/test_shadow.py")
     yield Job("lint", partial(lint.check_series, pin, tree), 50)
     yield Job("seeds", seeds, 60)
     yield Job("upstream core", partial(upstream.check, "core", stock, tree), 40)
@@ -50,7 +50,7 @@ def pin_jobs(
     if "core" in stages:
         # The other files test features.
         files = [""] if full else ["test_shadow.py", "test_probes.py"]
-        tests = [f"tests/v1/core/{file}" for file in files]
+        tests = [f"tests/scheduler/{file}" for file in files]
         yield Job(f"core {version}", partial(_suite, marks, tree, *tests), 350)
     if "upstream" in stages:
         stock = trees.stock(pin)
@@ -64,7 +64,7 @@ def pin_jobs(
         if not kernels.library_path(pin).exists():
             yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
         cost = 250 if marks == QUICK else 900
-        yield Job(f"e2e {version}", partial(_suite, marks, tree, "tests/v1/e2e"), cost)
+        yield Job(f"e2e {version}", partial(_suite, marks, tree, "tests/engine"), cost)
 
 
 def _build_kernels(pin: Pin) -> Result:

@@ -1,4 +1,4 @@
-"""How `check` reports. tests/v1/core/test_probes.py runs it on real releases."""
+"""How `check` reports. tests/scheduler/test_probes.py runs it on real releases."""
 
 import shlex
 

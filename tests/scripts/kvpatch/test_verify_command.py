@@ -1,4 +1,4 @@
-"""`verify` against a stand-in server. tests/v1/e2e/test_verify.py has real ones."""
+"""`verify` against a stand-in server. tests/engine/test_verify.py has real ones."""
 
 import json
 import math

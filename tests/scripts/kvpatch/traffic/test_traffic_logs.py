@@ -1,6 +1,6 @@
 """vLLM's own request log, and what needs no tokenizer of LiteLLM's.
 
-tests/v1/e2e/test_advise.py reads the log of a real server.
+tests/engine/test_advise.py reads the log of a real server.
 """
 
 import json

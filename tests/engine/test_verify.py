@@ -52,7 +52,7 @@ def fault(monkeypatch, tmp_path):
 
     def with_scheduler(*args):
         env = for_child(*args) | {"FAULT_FILE": str(path)}
-        env["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).parent}"
+        env["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).with_name('helpers')}"
         return env
 
     monkeypatch.setattr(environment, "for_child", with_scheduler)

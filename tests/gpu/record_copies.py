@@ -7,8 +7,8 @@ import json
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parents[2]
-sys.path[:0] = [str(TESTS.parent / "scripts"), str(TESTS / "v1" / "core")]
+TESTS = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(TESTS.parent / "scripts"), str(TESTS / "scheduler" / "helpers")]
 
 
 def main(tree, output):
