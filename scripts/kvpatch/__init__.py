@@ -1,3 +1,3 @@
 """Apply, verify and maintain the KV-cache patch series for vLLM."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
