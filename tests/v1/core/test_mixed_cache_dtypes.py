@@ -3,6 +3,7 @@
 """With two KV cache dtypes, the plan does not depend on the order of the layers."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +26,7 @@ def _layer(name: str, cache_dtype: str, heads: tuple[int, int]) -> Attention:
     layer = Attention.__new__(Attention)
     is_window = name.startswith("swa")
     is_turboquant = cache_dtype.startswith("turboquant") and not is_window
-    vars(layer).update(
+    layer.__dict__ = dict(
         layer_name=name,
         attn_type=AttentionType.DECODER,
         attn_backend=(
@@ -66,7 +67,7 @@ def _fill_of_pages(names: list[str], cache_dtype: str, heads: tuple[int, int]):
     for name, layer in layers.items():
         own = layer.get_kv_cache_config(config)
         spec = layer.attn_backend.customize_spec(own.spec)
-        planned[name] = type(own)(own.manager_config, spec)
+        planned[name] = replace(own, spec=spec)
     specs = {n: c.spec for n, c in unify_kv_cache_spec_page_size(planned).items()}
     return {
         name: (spec.block_size, spec.unpadded_page_size_bytes / spec.page_size_bytes)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.v1.core.prefix_cache.resume_utils import Server, text
 from vllm.v1.core.retention_policy import RetentionPolicy, Stops
+from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 
 pytestmark = pytest.mark.cpu_test
 
@@ -42,7 +43,9 @@ def test_a_policy_adds_a_point(kind, position):
 def test_a_window_that_forbids_same_step_hits_defers_those_on_a_policys_point():
     server = Server("swa")
     server.manager.retention_policy = OnePoint(server, 256)
-    server.manager.coordinator.single_type_managers[1].same_step_hits = False
+    window = server.manager.coordinator.single_type_managers[1]
+    assert isinstance(window, SlidingWindowManager)
+    window.same_step_hits = False
     server.add(text(700))
     server.add(text(256) + text(20, seed=2))
     server.step()
