@@ -85,6 +85,8 @@ def _find_obstacle(
         return "ReplaySSM moves its states in a way of its own"
     if any(group.host_resident for group in groups):
         return "HiSparse sizes Mamba's blocks itself"
+    if all(g.block_size <= unit or is_mamba_prefix_caching_group(g) for g in groups):
+        return "hits would no longer land inside any block, as at a prompt's end"
     # The workers leave at most one state behind in a step.
     step_tokens = 1 + vllm_config.num_speculative_tokens
     if step_tokens > unit:

@@ -29,7 +29,10 @@ class OnePoint(RetentionPolicy):
 
 @pytest.mark.parametrize("position", [256, 336])
 @pytest.mark.parametrize("kind", ["swa", "mamba"])
-def test_a_policy_adds_a_point(kind, position):
+def test_a_policy_adds_a_point(kind, position, monkeypatch):
+    # Full attention needs its index to hit at a branch inside a block.
+    monkeypatch.setattr(RetentionPolicy, "learns_branches", True)
+
     def hit(make_policy):
         server = Server(kind, unit=16)
         server.manager.retention_policy = make_policy(server)
