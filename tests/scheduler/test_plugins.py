@@ -5,7 +5,7 @@ import importlib
 from dataclasses import replace
 
 import pytest
-from shadow_engine import ShadowEngine, text
+from shadow_engine import STOP_TOKENS, ShadowEngine, text
 
 from kvpatch.sim import Group, Layout
 from rig import trees
@@ -42,8 +42,8 @@ def test_stocks_scheduler_constructor_follows_the_policys_settings(tree, monkeyp
     layout = Layout((Group("full", 128), Group("swa", 128, 512)))
 
     def system_prompt_hit(layout):
-        engine, system = ShadowEngine(layout), [*text(2047), 2]
-        engine.serve(system + text(4000, seed=1), sampling={"stop_token_ids": [2]})
+        engine, system = ShadowEngine(layout), [*text(2047), min(STOP_TOKENS)]
+        engine.serve(system + text(4000, seed=1), stops_early=True)
         return engine.lookup(system + text(100, seed=2))
 
     assert system_prompt_hit(layout) == 2048

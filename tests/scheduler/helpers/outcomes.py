@@ -99,7 +99,11 @@ def beside_stock(scenario, ours, stock):
     faults = {}
     # A load that stock misses takes steps to arrive, and one more to be admitted.
     waits = (MAX_DELAY + 1) * max(ours.num_loads - stock.num_loads, 0)
-    if ours.num_steps - waits > (2 if ours.unit else 1.1) * stock.num_steps:
+    # Beside Mamba, blocks of several sizes make a unit of their common divisor.
+    layout = scenario.layout
+    has_default_unit = layout.has_mamba and len({g.page for g in layout.groups}) > 1
+    has_unit = ours.unit or has_default_unit
+    if ours.num_steps - waits > (2 if has_unit else 1.1) * stock.num_steps:
         faults["slower"] = f"{ours.num_steps} steps against {stock.num_steps}"
     # Stock itself splits for Mamba, where the hit and the unit say.
     alike = ours.unit == stock.unit or not scenario.layout.has_mamba
