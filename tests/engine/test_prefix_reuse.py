@@ -190,6 +190,8 @@ def test_changed_ending(client, promised, changed):
 def test_branch_inside_a_page(client, near, promised):
     prompt = client.text(900)
     client.send(prompt)
+    if PIN != "0.28.0":  # Sparse retention keeps a window there once one has branched.
+        client.send(prompt[:420] + client.other_than(prompt[420:], 100))
     for _ in range(3):
         branch = prompt[:420] + client.other_than(prompt[420:], 100)
         assert client.hit(branch) in promised("branch", 420)

@@ -21,7 +21,8 @@ def measure(pool, cache=None, **settings):
 
 
 def test_total_prefill_stands_beside_the_plain_cache_and_the_median():
-    tight, roomy = measure(1792), measure(8192)
+    # The roomy pool's share of 5% holds all three prompts' ends.
+    tight, roomy = measure(1792), measure(16384)
     assert (tight.blocks, roomy.least_tokens) == (28, 3 * 681)
     assert tight.scores["stock"].prefill_tokens > tight.scores["plain"].prefill_tokens
     assert roomy.scores["plain"].prefill_ratio == 1
