@@ -5,6 +5,7 @@
 import random
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 import pytest
 import torch
@@ -66,9 +67,11 @@ def _fill_of_pages(names: list[str], cache_dtype: str, heads: tuple[int, int]):
     planned = {}
     for name, layer in layers.items():
         own = layer.get_kv_cache_config(config)
+        assert own is not None
         spec = layer.attn_backend.customize_spec(own.spec)
         planned[name] = replace(own, spec=spec)
-    specs = {n: c.spec for n, c in unify_kv_cache_spec_page_size(planned).items()}
+    unified = unify_kv_cache_spec_page_size(planned)
+    specs: dict[str, Any] = {name: layer.spec for name, layer in unified.items()}
     return {
         name: (spec.block_size, spec.unpadded_page_size_bytes / spec.page_size_bytes)
         for name, spec in specs.items()
