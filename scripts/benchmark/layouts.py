@@ -6,7 +6,6 @@ from pathlib import Path
 
 from kvpatch.advise import description
 from kvpatch.advise.description import Description
-from kvpatch.sim import Layout
 from kvpatch.traffic.files import BadInput
 
 NAMED = {
@@ -55,7 +54,3 @@ def describe(argument: str, dense: bool) -> tuple[str, Description]:
     if not os.path.exists(argument):
         raise BadInput(argument[:80], f"no such file, nor one of {', '.join(NAMED)}")
     return Path(argument).stem, description.load(argument, dense)
-
-
-def parse(source: str, lines: Iterable[tuple[int, str]], dense: bool = False) -> Layout:
-    return description.parse(source, lines, dense).layout

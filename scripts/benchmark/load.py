@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
@@ -153,26 +154,18 @@ def measure(
     for name, layout in layouts.items():
         variants = sides.variants(layout)
         for label, (case, size) in cases(aged).items():
+            row = Row(name, label, dict.fromkeys(variants, math.inf), {})
             # The variants take turns, and each counts at its fastest.
-            laps = [
-                {
-                    v: side.call(seconds, case, own, size)
-                    for v, (side, own) in variants.items()
-                }
-                for _ in range(repeats)
-            ]
-            peaks = {
-                variant: side.call(peak_bytes, case, own, size)
-                for variant, (side, own) in variants.items()
-            }
-            fastest = {
-                variant: min(lap[variant] for lap in laps) for variant in variants
-            }
-            yield Row(name, label, fastest, peaks)
+            for variant, (side, own) in [*variants.items()] * repeats:
+                lap = side.call(seconds, case, own, size)
+                row.seconds[variant] = min(row.seconds[variant], lap)
+            for variant, (side, own) in variants.items():
+                row.peak_bytes[variant] = side.call(peak_bytes, case, own, size)
+            yield row
 
 
-def table(rows: Sequence[Row]) -> Table:
-    return Table(
+def tables(rows: Sequence[Row]) -> Iterator[Table]:
+    yield Table(
         "load",
         "Milliseconds for a request, and in brackets the peak megabytes. The last "
         "column divides the times, with no unit and with it:",

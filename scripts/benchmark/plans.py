@@ -1,13 +1,12 @@
 """From the options to what each part replays. This imports no vLLM."""
 
 import argparse
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from benchmark import layouts, prefill
-from benchmark.sides import Side
 from kvpatch.advise.description import Description
 from kvpatch.pins import get_pin
 from kvpatch.sim import Layout
@@ -15,7 +14,7 @@ from kvpatch.traffic import formats, options, synthetic, trace
 from kvpatch.traffic.calls import Workload
 from kvpatch.traffic.files import BadInput
 from kvpatch.traffic.tokenizing import Source
-from rig import trees
+from rig import environment, trees
 
 _POOL, _TIERS = 500_000, (2_000_000, 4_000_000)
 _TRACE_NAMES = {formats.SESSIONS: "agents", formats.MOONCAKE: "chats"}
@@ -43,12 +42,11 @@ class Plans:
         args = self._args
         settings = options.from_flags(args)
         if args.tokenizer:  # vLLM renders the text.
-            flags = (
-                ("--chat-template", args.chat_template) if args.chat_template else ()
-            )
+            flags = ("--chat-template", args.chat_template) * bool(args.chat_template)
             source = Source(args.tokenizer, flags)
-            tree = args.tree.resolve() if args.tree else trees.stock(get_pin(args.pin))
-            with closing(Side(tree)) as side:
+            with environment.side_on(
+                args.tree or trees.stock(get_pin(args.pin))
+            ) as side:
                 found = side.call(trace.load, path, settings, source)
         else:
             found = trace.load(path, settings)
@@ -60,43 +58,45 @@ class Plans:
     def cases(self) -> list[prefill.Case]:
         """Given pools all run with company too. Of the default ones, only one does."""
         cases, in_flight = [], self._args.in_flight
-        for workload, share in self._workloads():
-            given = self._pools(share)
-            default = prefill.pool_sizes(workload)
-            pools = {name: sizes or default for name, sizes in given.items()}
-            kept = self._fitting(workload, pools)
-            for name, sizes in pools.items():
-                case = prefill.Case(kept, name, self.layouts[name], 0)
-                cases += [replace(case, pool_tokens=size) for size in sizes]
-                busy = (given[name] or [sizes[len(sizes) // 2]]) * (in_flight > 1)
+        for case, pools, _ in self._each(prefill.pool_sizes):
+            cases += [replace(case, pool_tokens=size) for size in pools]
+            if in_flight > 1:
+                is_given = self._args.pool_size or self._args.blocks
+                busy = pools if is_given else [pools[len(pools) // 2]]
                 cases += [
                     replace(case, pool_tokens=x, in_flight=in_flight) for x in busy
                 ]
         return cases
 
     def tiers(self) -> list[prefill.Case]:
-        cases = []
-        for workload, share in self._workloads():
-            pools = {name: x or [_POOL] for name, x in self._pools(share).items()}
-            kept = self._fitting(workload, pools)
-            for name, described in self._descriptions(layouts.FOR_PREFILL).items():
-                given = _in_tokens(self._args.tier_size, "--tier-size", name, described)
-                tiers = sorted({round(size * share) for size in given})
-                cases += [
-                    prefill.Case(kept, name, described.layout, pool, tier)
-                    for pool in pools[name]
-                    for tier in tiers or _TIERS
-                ]
-        return cases
+        return [
+            replace(case, pool_tokens=pool, tier_tokens=tier)
+            for case, pools, tiers in self._each(lambda _: [_POOL])
+            for pool in pools
+            for tier in tiers or _TIERS
+        ]
 
-    def _fitting(self, workload: Workload, pools: dict[str, list[int]]) -> Workload:
-        kept = prefill.fitting(workload, min(map(min, pools.values())))
-        if lost := len(workload.calls) - len(kept.calls):
-            self.notes.append(
-                f"{workload.name}: the conversations that outgrow the smallest "
-                f"pool are left out, with {lost:,} requests."
-            )
-        return kept
+    def _each(
+        self, default_pools: Callable[[Workload], list[int]]
+    ) -> Iterator[tuple[prefill.Case, list[int], list[int]]]:
+        """Yield each workload on each layout, with its pools and its tiers."""
+        args, described = self._args, self._descriptions(layouts.FOR_PREFILL)
+        for workload, share in self._workloads():
+            pools = {
+                name: _tokens(args.pool_size, "--pool-size", name, x, share)
+                or _of_blocks(args.blocks or (), x, share)
+                or default_pools(workload)
+                for name, x in described.items()
+            }
+            kept = prefill.fitting(workload, min(map(min, pools.values())))
+            if lost := len(workload.calls) - len(kept.calls):
+                self.notes.append(
+                    f"{workload.name}: the conversations that outgrow the smallest "
+                    f"pool are left out, with {lost:,} requests."
+                )
+            for name, x in described.items():
+                tiers = _tokens(args.tier_size, "--tier-size", name, x, share)
+                yield prefill.Case(kept, name, x.layout, 0), pools[name], tiers
 
     def _workloads(self) -> Iterator[tuple[Workload, float]]:
         """Yield each workload of `prefill`, and its share of the whole trace."""
@@ -116,31 +116,21 @@ class Plans:
             elif name != "trace":
                 yield synthetic.synthetic(name), 1
 
-    def _pools(self, share: float) -> dict[str, list[int]]:
-        """Those given, in tokens. A sample of a trace gets its share of each."""
-        args, pools = self._args, {}
-        for name, described in self._descriptions(layouts.FOR_PREFILL).items():
-            per_token = prefill.blocks_per_token(described.layout)
-            sizes = _in_tokens(args.pool_size, "--pool-size", name, described) or [
-                count / per_token for count in args.blocks or ()
-            ]
-            pools[name] = sorted({round(size * share) for size in sizes})
-        return pools
 
-
-def _in_tokens(
-    sizes: Iterable[tuple[int, bool]] | None,
-    flag: str,
-    name: str,
-    described: Description,
-) -> list[float]:
+def _of_blocks(
+    counts: Iterable[int], described: Description, share: float
+) -> list[int]:
     per_token = prefill.blocks_per_token(described.layout)
-    found: list[float] = []
-    for amount, in_bytes in sizes or ():
-        if not in_bytes:
-            found.append(amount)
-        elif "block_bytes" in described.given:
-            found.append(amount // described.given["block_bytes"] / per_token)
-        else:
-            raise BadInput(name, f"a {flag} in GiB needs block_bytes=N here")
-    return found
+    return sorted({round(count / per_token * share) for count in counts})
+
+
+def _tokens(
+    sizes: Any, flag: str, name: str, x: Description, share: float
+) -> list[int]:
+    """Return the sizes in tokens. A sample of a trace gets its share of each."""
+    tokens = {round(amount * share) for amount, in_bytes in sizes or () if not in_bytes}
+    memory = [amount for amount, in_bytes in sizes or () if in_bytes]
+    if memory and "block_bytes" not in x.given:
+        raise BadInput(name, f"a {flag} in GiB needs block_bytes=N here")
+    blocks = (amount // x.given["block_bytes"] for amount in memory)
+    return sorted(tokens.union(_of_blocks(blocks, x, share)))

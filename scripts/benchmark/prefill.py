@@ -8,8 +8,9 @@ from pathlib import Path
 from benchmark import replays
 from benchmark.replays import Job
 from benchmark.report import Table
-from benchmark.sides import NO_UNIT, PATCHED, STOCK, STOCK_UNIT, VARIANTS, Side, Sides
+from benchmark.sides import NO_UNIT, PATCHED, STOCK, STOCK_UNIT, VARIANTS, Sides
 from kvpatch.advise.description import MAX_BLOCKS
+from kvpatch.side import Side
 from kvpatch.sim import Layout
 from kvpatch.traffic import yardsticks
 from kvpatch.traffic.calls import Workload

@@ -1,14 +1,14 @@
 """Replays a workload on either side. Stock's outcomes never change, so are kept."""
 
 import hashlib
-import json
+import pickle
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
-from benchmark.sides import Side
 from kvpatch.files import replace_file
+from kvpatch.side import Side
 from kvpatch.sim import Layout, Simulator
 from kvpatch.sim.connectors import cpu_offload
 from kvpatch.traffic import yardsticks
@@ -17,7 +17,7 @@ from kvpatch.traffic.replay import Replayer
 from kvpatch.traffic.yardsticks import Score
 from rig.paths import SCRIPTS
 
-_CODE = "benchmark/replays.py", "kvpatch/traffic/replay.py", "kvpatch/sim/*.py"
+_CODE = "benchmark/replays.py", "kvpatch/traffic/*.py", "kvpatch/sim/*.py"
 """What an outcome depends on, beside its job and the release."""
 
 
@@ -27,6 +27,10 @@ class Job:
     layout: Layout
     tier_blocks: int = 0
     in_flight: int = 1
+
+    def resized(self, blocks: int, tier_blocks: int) -> "Job":
+        layout = replace(self.layout, num_blocks=blocks)
+        return replace(self, layout=layout, tier_blocks=tier_blocks)
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,14 @@ def start(side: Side, job: Job, folder: Path | None) -> Callable[[], Outcome]:
     """Queue a job unless `folder` has its outcome, and return a function that waits."""
     path = folder and folder / _file_name(job)
     if path and path.exists():
-        kept = json.loads(path.read_text())
-        return lambda: Outcome(**kept | {"score": Score(**kept["score"])})
+        return lambda: pickle.loads(path.read_bytes())
     future = side.submit(replay, job)
 
     def wait() -> Outcome:
         outcome = future.result()
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(path, json.dumps(asdict(outcome)).encode())
+            replace_file(path, pickle.dumps(outcome))
         return outcome
 
     return wait
@@ -97,5 +100,4 @@ def _code() -> bytes:
 
 
 def _file_name(job: Job) -> str:
-    inputs = f"{job.workload.digest} {job.tier_blocks} {job.in_flight} {job.layout}"
-    return f"{hashlib.sha256(inputs.encode() + _code()).hexdigest()[:32]}.json"
+    return hashlib.sha256(repr(job).encode() + _code()).hexdigest()

@@ -19,13 +19,12 @@ class Table:
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    labels: int = 2
-    """How many columns, from the left, hold words and not figures."""
+    """The first two columns hold words, and the rest figures."""
 
     def markdown(self) -> str:
         if not self.rows:
             return self.caption
-        lines = markdown(self.header, self.rows, self.labels)
+        lines = markdown(self.header, self.rows, labels=2)
         return "\n".join([self.caption, "", *lines])
 
 

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from benchmark import replays, shapes
@@ -37,12 +38,8 @@ def measure(
     jobs = {seed: _job(sides, shapes.trial(seed), has_tier) for seed in seeds}
     baselines = {seed: _baselines(sides, job) for seed, job in jobs.items()}
     ours = {seed: replays.start(sides.patched, job, None) for seed, job in jobs.items()}
-    theirs = {
-        seed: [
-            [replays.start(sides.stock, job, cache) for job in pair] for pair in pairs
-        ]
-        for seed, pairs in baselines.items()
-    }
+    on_stock = partial(replays.start, sides.stock, folder=cache)
+    theirs = {seed: [[*map(on_stock, x)] for x in baselines[seed]] for seed in jobs}
     for seed, job in jobs.items():
         tokens = ours[seed]().score.prefill_tokens
         if bars := list(filter(None, map(_worse, theirs[seed]))):
@@ -57,27 +54,23 @@ def measure(
             )
 
 
-def _job(sides: Sides, trial: shapes.Trial, has_tier: bool) -> Job:
+def _job(sides: Sides, trial: Job, has_tier: bool) -> Job:
     """With `has_tier`, the seed's pool becomes a CPU tier, behind a quarter of it."""
     least = round(sides.smallest_pool(trial.layout) / (1 - _SHARE))
     room = max(trial.layout.num_blocks, least)
     blocks, tier = (max(room // 4, least), room) if has_tier else (room, 0)
-    layout = replace(trial.layout, num_blocks=blocks)
-    return Job(trial.workload, layout, tier, trial.in_flight)
+    return trial.resized(blocks, tier)
 
 
 def _baselines(sides: Sides, job: Job) -> list[tuple[Job, Job]]:
     """Each of stock's settings, in the same room and without the share."""
 
-    def smaller(job: Job) -> Job:
-        blocks = round(job.layout.num_blocks * (1 - _SHARE))
-        tier = round(job.tier_blocks * (1 - _SHARE))
-        layout = replace(job.layout, num_blocks=blocks)
-        return replace(job, layout=layout, tier_blocks=tier)
-
+    smaller = [
+        round(n * (1 - _SHARE)) for n in (job.layout.num_blocks, job.tier_blocks)
+    ]
     variants = sides.variants(job.layout).values()
     jobs = [replace(job, layout=own) for side, own in variants if side is sides.stock]
-    return [(job, smaller(job)) for job in jobs]
+    return [(job, job.resized(*smaller)) for job in jobs]
 
 
 def _worse(waits: Iterable[_Wait]) -> int:
@@ -98,11 +91,11 @@ def loses(rows: Sequence[Row]) -> bool:
     )
 
 
-def table(rows: Sequence[Row]) -> Table:
+def tables(rows: Sequence[Row]) -> Iterator[Table]:
     mean = statistics.geometric_mean(row.ratio for row in rows)
     over = sum(row.ratio > _TOLERANCE for row in rows)
     room = "tier" if rows[0].tier_blocks else "pool"
-    return Table(
+    yield Table(
         f"search-{room}",
         f"Prefill in the {room} over stock's. Over {len(rows)} seeds the geometric "
         f"mean is {mean:.3f}, and {over} pass {_TOLERANCE}. The worst:",

@@ -4,10 +4,11 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from benchmark import layouts
-from kvpatch.sim import Layout
+from benchmark.replays import Job
+from kvpatch.advise import description
 from kvpatch.traffic.calls import Call, Run, Workload, merged
 
 _LAYOUTS = (
@@ -52,18 +53,12 @@ class _Tenant:
         return self._text(self._long_reply)
 
 
-def _chat(tenant: _Tenant) -> _Session:
+def _chat(
+    tenant: _Tenant, reply_of: Callable[[_Tenant], Run] = _Tenant.reply
+) -> _Session:
     prompt = tenant.start()
     for _ in range(tenant.turns):
-        yield prompt, (reply := tenant.reply())
-        prompt = *prompt, reply, tenant.message()
-
-
-def _replies(tenant: _Tenant) -> _Session:
-    """A chat whose replies are much of what a turn adds."""
-    prompt = tenant.start()
-    for _ in range(tenant.turns):
-        yield prompt, (reply := tenant.long_reply())
+        yield prompt, (reply := reply_of(tenant))
         prompt = *prompt, reply, tenant.message()
 
 
@@ -122,7 +117,7 @@ def _dropped_thinking(tenant: _Tenant) -> _Session:
 
 _SHAPES: dict[str, Callable[[_Tenant], _Session]] = {
     "chats": _chat,
-    "replies": _replies,
+    "replies": lambda tenant: _chat(tenant, _Tenant.long_reply),
     "edits": _edits,
     "a cycle": _cycle,
     "unused replies": _unused_replies,
@@ -133,16 +128,9 @@ _SHAPES: dict[str, Callable[[_Tenant], _Session]] = {
 }
 
 
-@dataclass(frozen=True)
-class Trial:
-    workload: Workload
-    layout: Layout
-    in_flight: int
-
-
-def trial(seed: int) -> Trial:
+def trial(seed: int) -> Job:
     rng, tokens, sessions = random.Random(seed), itertools.count(10), itertools.count()
-    layout = layouts.parse("search", [(1, rng.choice(_LAYOUTS))])
+    layout = description.load(rng.choice(_LAYOUTS)).layout
     block = layout.scheduler_block
     before = rng.choices(list(_SHAPES), k=rng.randint(1, 3))
     if rng.random() < 0.1:  # Misses that no room would cure, beside returns.
@@ -178,4 +166,4 @@ def trial(seed: int) -> Trial:
         max_model_len=workload.longest + block,
         max_batched_tokens=8 * block,
     )
-    return Trial(workload, layout, rng.choice((1, 1, 1, 6)))
+    return Job(workload, layout, in_flight=rng.choice((1, 1, 1, 6)))

@@ -10,13 +10,12 @@ from statistics import fmean
 from typing import Any
 
 from benchmark.report import Table
-from benchmark.sides import NO_UNIT, PATCHED, STOCK
+from benchmark.sides import NO_UNIT, PATCHED, STOCK, STOCK_UNIT, VARIANTS
 from rig import models
 from rig.engine import Reply
 from rig.server import Server
 
 UNIT = 64
-STOCK_UNIT = "stock-unit"
 CONVERSATIONS = 4
 TURNS = 3
 # The least and the most tokens.
@@ -68,9 +67,7 @@ def conversation(
     yield send("fan-out", system + text(MESSAGE))
 
 
-def measure(
-    stock: Path, patched: Path, kernels: Path, repeats: int
-) -> Iterator[list[Row]]:
+def measure(stock: Path, patched: Path, kernels: Path, repeats: int) -> Iterator[Row]:
     unit: dict[str, Any] = {"prefix_match_unit": UNIT}
     for name, (page, changes) in MODELS.items():
         variants = {
@@ -89,7 +86,7 @@ def measure(
                 )
                 for variant, (tree, options) in variants.items()
             }
-            yield _rows(f"{name}, page {page}", engines, repeats)
+            yield from _rows(f"{name}, page {page}", engines, repeats)
 
 
 def _rows(model: str, engines: dict[str, Server], repeats: int) -> list[Row]:
@@ -116,14 +113,13 @@ def _rows(model: str, engines: dict[str, Server], repeats: int) -> list[Row]:
     ]
 
 
-def table(rows: Sequence[Row]) -> Table:
-    variants = STOCK, STOCK_UNIT, NO_UNIT, PATCHED
-    return Table(
+def tables(rows: Sequence[Row]) -> Iterator[Table]:
+    yield Table(
         "ttft",
         "Time to first token, with the tokens computed in brackets. "
         "Patched is a multiple of stock:",
-        ("model", "request", *variants),
-        [(row.model, row.request, *(_cell(row, v) for v in variants)) for row in rows],
+        ("model", "request", *VARIANTS),
+        [(row.model, row.request, *(_cell(row, v) for v in VARIANTS)) for row in rows],
     )
 
 

@@ -10,14 +10,14 @@ import sys
 from collections.abc import Sequence
 
 from kvpatch import __version__
-from kvpatch.advise import cli as advise
-from kvpatch.check import cli as check
-from kvpatch.command import Commands
+from kvpatch.advise import commands as advise
+from kvpatch.check import commands as check
+from kvpatch.command import Command
 from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.installer import cli as installer
-from kvpatch.maintainer import cli as maintainer
+from kvpatch.installer import commands as installer
+from kvpatch.maintainer import commands as maintainer
 from kvpatch.report import Report
-from kvpatch.verify import cli as verify
+from kvpatch.verify import commands as verify
 
 _EPILOG = """\
 examples:
@@ -58,16 +58,15 @@ _ADVICE = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Command(
         prog="kvpatch",
         description="Apply, verify and revert the KV-cache patch series for vLLM.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = Commands(parser)
     for package in (installer, check, advise, verify, maintainer):
-        package.declare(commands)
+        package.declare(parser)
     return parser
 
 

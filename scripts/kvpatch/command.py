@@ -1,73 +1,84 @@
-"""A subcommand, and the options that several of them share."""
+"""A command line or a subcommand, and the options that several of them share."""
 
-import textwrap
-from argparse import ArgumentParser, Namespace
+import inspect
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kvpatch.report import Report
 
 PIN_FROM_VERSION = "use the series for this release (default: from vLLM's version)"
+TARGET = (
+    "a git checkout, a folder that holds vllm/, or a virtual environment "
+    "(default: the vLLM installed in this environment)"
+)
+_VLLMS_PYTHON = "the interpreter that vLLM is installed for (default: this one)"
 MAIN_PIN = "the release whose series to use (default: the main pin)"
+
+
+def whole_number(least: int, most: int = 1 << 24) -> Callable[[str], int]:
+    """An argparse type."""
+
+    def parse(text: str) -> int:
+        digits = text.strip()
+        if not digits.isdecimal():
+            raise ArgumentTypeError(f"`{text}` is not a whole number")
+        if len(digits) > 20 or int(digits) > most:
+            raise ArgumentTypeError(f"the limit is {most:,}")
+        if int(digits) < least:
+            raise ArgumentTypeError(f"give {least} or more")
+        return int(digits)
+
+    return parse
+
+
+def separated(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """An argparse type for values with commas between."""
+    return lambda text: [parse(part) for part in text.split(",")]
 
 
 class Command(ArgumentParser):
     def flag(self, option: str, text: str) -> None:
         self.add_argument(option, action="store_true", help=text)
 
+    def value(
+        self, option: str, metavar: str, text: str, kind: Any = str, **more: Any
+    ) -> None:
+        """`kind` parses the value. The help gives the default, if there is one."""
+        text += " (default: %(default)s)" if more.get("default") else ""
+        self.add_argument(option, metavar=metavar, help=text, type=kind, **more)
+
     def names(self, option: str, text: str) -> None:
-        self.add_argument(
-            option,
-            action="extend",
-            type=lambda names: [name.strip() for name in names.split(",")],
-            default=[],
-            metavar="NAME",
-            help=f"{text}; repeat it, or separate names with commas",
+        text += "; repeat it, or separate names with commas"
+        self.value(
+            option, "NAME", text, separated(str.strip), action="extend", default=[]
         )
 
     def pin(self, text: str = MAIN_PIN) -> None:
-        self.add_argument("--pin", metavar="VERSION", help=text)
+        self.value("--pin", "VERSION", text)
 
-    def python(
-        self,
-        text: str = "the interpreter that vLLM is installed for (default: this one)",
-    ) -> None:
-        self.add_argument("--python", metavar="EXE", help=text)
+    def python(self, text: str = _VLLMS_PYTHON) -> None:
+        self.value("--python", "EXE", text)
 
     def target(self) -> None:
-        self.add_argument(
-            "path",
-            nargs="?",
-            type=Path,
-            metavar="PATH",
-            help="a git checkout, a folder that holds vllm/, or a virtual "
-            "environment (default: the vLLM installed in this environment)",
-        )
+        self.value("path", "PATH", TARGET, Path, nargs="?")
         self.python()
 
-
-class Commands:
-    """Where each package declares its commands."""
-
-    def __init__(self, parser: ArgumentParser) -> None:
-        self._subparsers: Any = parser.add_subparsers(
-            metavar="COMMAND", required=True, parser_class=Command
-        )
+    @cached_property
+    def _commands(self) -> Any:
+        return self.add_subparsers(metavar="COMMAND", required=True)
 
     def add(
-        self,
-        name: str,
-        run: Callable[[Namespace], Report],
-        summary: str,
-        details: str,
-        *,
-        json: bool = True,
-    ) -> Command:
-        command: Command = self._subparsers.add_parser(
+        self, name: str, run: Callable[[Namespace], Report], json: bool = True
+    ) -> "Command":
+        """The docstring of `run` is the command's help."""
+        text = inspect.getdoc(run) or ""
+        command: Command = self._commands.add_parser(
             name,
-            help=summary,
-            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}. {details}"),
+            help=text.partition("\n")[0],
+            description=text,
             epilog="`kvpatch --help` lists the exit codes.",
         )
         command.set_defaults(run=run, json=False)

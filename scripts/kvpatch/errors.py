@@ -1,4 +1,4 @@
-"""Exit codes, and the error that carries one."""
+"""Exit codes, and the errors that carry them."""
 
 import sys
 from enum import IntEnum
@@ -19,9 +19,31 @@ class Exit(IntEnum):
 class KvpatchError(Exception):
     """A failure whose message is one line that says what to do."""
 
-    def __init__(self, code: Exit, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+    code: Exit
+
+
+class UsageError(KvpatchError):
+    code = Exit.USAGE
+
+
+class Unsupported(KvpatchError):
+    code = Exit.UNSUPPORTED
+
+
+class Conflict(KvpatchError):
+    code = Exit.CONFLICT
+
+
+class Unavailable(KvpatchError):
+    code = Exit.ENVIRONMENT
+
+
+class BadSeries(KvpatchError):
+    code = Exit.BAD_SERIES
+
+
+class Undecided(KvpatchError):
+    code = Exit.UNKNOWN
 
 
 def note(message: str) -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import Unavailable, Unsupported, note
 from kvpatch.files import cache_dir, locked, temp_path
 from kvpatch.pins import Pin
 
@@ -19,11 +19,7 @@ _TRUE = ("1", "y", "yes", "t", "true", "on")
 
 
 def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def sdist_path(pin: Pin) -> Path:
@@ -49,10 +45,9 @@ def fetch_release(version: str, sha256: str | None = None) -> Path:
             published = _download(version, temp, path)
             expected, actual = sha256 or published, sha256_of(temp)
             if expected not in (None, actual):
-                raise KvpatchError(
-                    Exit.ENVIRONMENT,
+                raise Unavailable(
                     f"the download of {path.name} has sha256 {actual}, not "
-                    f"{expected}: check pip's index setting and run again",
+                    f"{expected}: check pip's index setting and run again"
                 )
             os.replace(temp, path)
         finally:
@@ -67,7 +62,7 @@ def _download(version: str, temp: Path, final: Path) -> str | None:
     import requests
 
     note(f"downloading {final.name}")
-    settings = _pip_settings()
+    settings = pip_settings()
     links = settings.get("find-links", "").split()
     for link in links:
         place = Path(unquote(link.removeprefix("file://"))).expanduser()
@@ -106,19 +101,17 @@ def _download(version: str, temp: Path, final: Path) -> str | None:
                 failures.append(f"from {shown} ({type(error).__name__})")
     if failures or no_index:
         why = failures[0] if failures else "with pip set to no-index"
-        raise KvpatchError(
-            Exit.ENVIRONMENT,
+        raise Unavailable(
             f"can't download {final.name} {why}: "
-            f"check the network and pip's index setting, or put the file at {final}",
+            f"check the network and pip's index setting, or put the file at {final}"
         )
-    raise KvpatchError(
-        Exit.UNSUPPORTED,
+    raise Unsupported(
         f"the package index has no sdist of vLLM {version}: check the version, "
-        f"or put the file at {final}",
+        f"or put the file at {final}"
     )
 
 
-def _pip_settings() -> dict[str, str]:
+def pip_settings() -> dict[str, str]:
     """Return the options that `pip download` would use."""
     listing = ""
     for pip in ([sys.executable, "-m", "pip"], ["pip"], ["pip3"]):

@@ -1,12 +1,15 @@
-"""Locks, atomic writes and the cache folder."""
+"""Locks, atomic writes, the cache folder, and the text files under patches/."""
 
 import fcntl
+import hashlib
+import json
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvpatch.errors import note
+from kvpatch.errors import BadSeries, note
 
 TEMP_SUFFIX = ".kvpatch-tmp"
 
@@ -36,6 +39,21 @@ def locked(folder: Path) -> Iterator[int]:
         os.close(fd)
 
 
+def cached(kind: str, name: str, recipe: object, write: Callable[[Path], None]) -> Path:
+    """Return the folder that `write` makes in the cache, once for each `recipe`."""
+    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+    folder = cache_dir() / kind / f"{name}-{key[:12]}"
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locked(folder.parent):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                write(Path(scratch, name))
+                Path(scratch, name).rename(folder)
+    return folder
+
+
 def temp_path(path: Path) -> Path:
     """Return where `path` is prepared. The name is fixed: hold a lock to use it."""
     return path.with_name(f".{path.name}{TEMP_SUFFIX}")
@@ -58,3 +76,19 @@ def replace_file(path: Path, data: bytes) -> None:
         os.replace(temp, path)
     finally:
         temp.unlink(missing_ok=True)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise BadSeries(f"{path} is not UTF-8: save it so") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    return read_text(path).splitlines() if path.exists() else []
+
+
+def content(line: str) -> str:
+    """Return a line without its comment and outer blanks."""
+    return line.partition("#")[0].strip()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Conflict, Unavailable
 
 AUTHOR_NAME = "vllm-kv-patches"
 AUTHOR_EMAIL = "vllm-kv-patches@example.invalid"
@@ -54,16 +54,13 @@ _OPERATIONS = {
 def _require_git(search_path: str | None) -> None:
     program = shutil.which("git", path=search_path)
     if program is None:
-        raise KvpatchError(
-            Exit.ENVIRONMENT,
-            "git is not on PATH: install it (apt-get install git) and run again",
+        raise Unavailable(
+            "git is not on PATH: install it (apt-get install git) and run again"
         )
     banner = subprocess.run([program, "version"], capture_output=True, text=True).stdout
     # Older ones can't merge a patch without a work tree.
     if tuple(map(int, re.findall(r"\d+", banner)[:2])) < (2, 32):
-        raise KvpatchError(
-            Exit.ENVIRONMENT, f"{banner.strip()} is too old: install 2.32 or later"
-        )
+        raise Unavailable(f"{banner.strip()} is too old: install 2.32 or later")
 
 
 def complaint(result: "subprocess.CompletedProcess[bytes]") -> str:
@@ -113,10 +110,9 @@ class Git:
         """Run a command that must succeed, and return its output untouched."""
         result = self.attempt(*args, stdin=stdin)
         if result.returncode:
-            raise KvpatchError(
-                Exit.ENVIRONMENT,
+            raise Unavailable(
                 f"git {args[0]} failed in {self.cwd} ({complaint(result)}): "
-                "mend that and run again",
+                "mend that and run again"
             )
         return result.stdout
 
@@ -144,18 +140,16 @@ class Git:
 
     def refuse_operation(self) -> None:
         if operation := self.operation():
-            raise KvpatchError(
-                Exit.CONFLICT,
+            raise Conflict(
                 f"{self.cwd} is in the middle of `git {operation}`: "
-                "finish it with --continue, or give up with --abort",
+                "finish it with --continue, or give up with --abort"
             )
 
     def refuse_edits(self, besides: Collection[str] = ()) -> None:
         if edited := sorted(set(self.edited_files()).difference(besides)):
-            raise KvpatchError(
-                Exit.CONFLICT,
+            raise Conflict(
                 f"{self.cwd} has uncommitted changes ({edited[0]}): "
-                "commit or stash them first",
+                "commit or stash them first"
             )
 
     def unmerged_files(self) -> list[str]:

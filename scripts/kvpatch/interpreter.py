@@ -1,35 +1,35 @@
 """Run one of this package's functions in vLLM's interpreter, and get its answers."""
 
 import contextlib
-import importlib
+import math
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import BrokenExecutor
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import KvpatchError, Unavailable
 
+# `-c` puts the current folder first on sys.path, where a vllm/ may lie by chance.
+_PRELUDE = "import sys; sys.path[:] = [entry for entry in sys.path if entry]\n"
 # That interpreter gets our package alone, never the folder around it, which may
 # hold another vLLM or other versions of its dependencies. Importing vLLM makes many
 # objects and little garbage, so rarer collections save a fifth of its time.
 _BOOTSTRAP = """
-import sys
-sys.path[:] = [entry for entry in sys.path if entry]
 import gc, importlib.util
 gc.set_threshold(200_000)
-package, module, function, *arguments = sys.argv[1:]
-spec = importlib.util.spec_from_file_location("kvpatch", package)
+spec = importlib.util.spec_from_file_location("kvpatch", sys.argv[1])
 sys.modules["kvpatch"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["kvpatch"])
-getattr(importlib.import_module(module), function)(*arguments)
-gc.freeze()
+importlib.import_module("kvpatch.interpreter").serve(*sys.argv[2:])
 """
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -40,13 +40,14 @@ ENVIRONMENT = {
 }
 _PROTOCOL = 4
 """Of pickle. The two interpreters may be different versions of Python."""
-_ANSWER, _ERROR, _END = "answer", "error", "end"
 
 
-def command(python: str, function: str, *arguments: str | Path) -> list[str | Path]:
-    """`function` is a dotted name. It gets the arguments as strings."""
-    package = Path(__file__).with_name("__init__.py")
-    return [python, "-c", _BOOTSTRAP, package, *function.rsplit(".", 1), *arguments]
+def evaluate(python: str, module: str, expression: str) -> str:
+    """Return a text that `python` computes with one module; empty if it fails."""
+    framed = f"b'\\0' + os.fsencode({expression}) + b'\\0'"  # Its start-up may print.
+    code = f"{_PRELUDE}import os, {module}; os.write(1, {framed})"
+    output = subprocess.run([python, "-c", code], capture_output=True).stdout
+    return os.fsdecode(b"".join(output.split(b"\0")[1:2]))
 
 
 def answers(
@@ -54,100 +55,72 @@ def answers(
     function: str,
     *arguments: object,
     environment: Mapping[str, str],
-    timeout: float | None = None,
+    timeout: float = math.inf,
     quiet: bool = False,
 ) -> Iterator[Any]:
-    """Yield what the generator with that dotted name yields, as soon as it does.
+    """Yield what the generator named MODULE:NAME yields, as soon as it does.
 
     Raises its KvpatchError, or one that says why it did not get to its end. If
     `quiet`, its last line on stderr is part of that, and the user sees no other.
     No process of its outlives the iteration.
     """
-    with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
+    deadline = time.monotonic() + timeout
+    package = Path(__file__).with_name("__init__.py")
+    ours, theirs = Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder, ours:
         call, log = Path(folder, "call"), Path(folder, "stderr")
         call.write_bytes(pickle.dumps((function, arguments), _PROTOCOL))
         scratch = {"VLLM_CACHE_ROOT": folder, "TMPDIR": folder}
-        reading, writing = os.pipe()
-        with open(writing, "wb"), log.open("wb") as stderr:
+        with theirs, log.open("wb") as stderr:
+            descriptor = theirs.fileno()
             process = subprocess.Popen(
-                command(python, f"{__name__}.serve", call, str(writing)),
+                [python, "-c", _PRELUDE + _BOOTSTRAP, package, call, str(descriptor)],
                 env={**environment, **ENVIRONMENT, **scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=stderr if quiet else None,
-                pass_fds=[writing],
+                pass_fds=[descriptor],
                 start_new_session=True,
             )
-        with _supervised(process, timeout) as expired, open(reading, "rb") as pipe:
-            for kind, content in _messages(pipe):
-                if kind == _END:
+        try:
+            while time.monotonic() < deadline:
+                if not ours.poll(0.1):
+                    continue
+                if (answer := ours.recv()) is None:
                     return
-                if kind == _ERROR:
-                    raise KvpatchError(*content)
-                yield content
-        if expired.is_set():
-            raise KvpatchError(Exit.ENVIRONMENT, f"no answer within {timeout:g} s")
+                if isinstance(answer, KvpatchError):
+                    raise answer
+                yield answer
+            raise Unavailable(f"no answer within {timeout:g} s")
+        except (EOFError, OSError):  # It is dying, perhaps in mid-message.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
         last = log.read_text(errors="replace").strip().splitlines()[-1:]
         why = [f"Python exited with status {process.returncode}", *last]
-        raise KvpatchError(Exit.ENVIRONMENT, ": ".join(why))
-
-
-@contextlib.contextmanager
-def _supervised(
-    process: "subprocess.Popen[bytes]", timeout: float | None
-) -> Iterator[threading.Event]:
-    """Kill the process and its forks at the end, or sooner and set the event."""
-    expired = threading.Event()
-
-    def kill() -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-    def expire() -> None:
-        expired.set()
-        kill()
-
-    timer = threading.Timer(timeout or 0, expire)
-    if timeout is not None and timeout < threading.TIMEOUT_MAX:
-        timer.start()
-    try:
-        yield expired
-    finally:
-        timer.cancel()
-        kill()
-        process.wait()
-
-
-def _messages(pipe: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    """A process that dies may leave half of one."""
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            yield pickle.load(pipe)
+        raise Unavailable(": ".join(why))
 
 
 def serve(call: str, descriptor: str) -> None:
-    """The other end of `answers`."""
-    pipe = open(int(descriptor), "wb", closefd=False)  # noqa: SIM115
+    """The other end of `answers`. The last message is None, or an error."""
+    pipe = Connection(int(descriptor), readable=False)
     # The pipe must close when this process dies, whatever it has started.
     os.set_inheritable(pipe.fileno(), False)
     null = os.open(os.devnull, os.O_WRONLY)
-    os.register_at_fork(after_in_child=lambda: os.dup2(null, pipe.fileno()))
-
-    def send(kind: str, content: object) -> None:
-        pipe.write(pickle.dumps((kind, content), _PROTOCOL))
-        pipe.flush()
-
+    os.register_at_fork(after_in_child=lambda: os.dup2(null, int(descriptor)))
     function, arguments = pickle.loads(Path(call).read_bytes())
-    module, name = function.rsplit(".", 1)
+    end: KvpatchError | None = None
     try:
-        for answer in getattr(importlib.import_module(module), name)(*arguments):
-            send(_ANSWER, answer)
-        send(_END, None)
+        for answer in pkgutil.resolve_name(function)(*arguments):
+            pipe.send_bytes(pickle.dumps(answer, _PROTOCOL))
     except KvpatchError as error:
-        send(_ERROR, (error.code, str(error)))
+        end = error
     except ImportError as error:
         advice = "name an interpreter that has vLLM's dependencies with --python"
-        send(_ERROR, (Exit.ENVIRONMENT, f"{sys.executable}: {error}: {advice}"))
+        end = Unavailable(f"{sys.executable}: {error}: {advice}")
     except BrokenExecutor:
-        message = "a process that had loaded vLLM died: it may have run out of memory"
-        send(_ERROR, (Exit.ENVIRONMENT, message))
+        end = Unavailable("a process with vLLM died: it may have run out of memory")
+    pipe.send_bytes(pickle.dumps(end, _PROTOCOL))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from kvpatch.errors import Exit, KvpatchError
-from kvpatch.tables import content, read_lines
+from kvpatch.errors import BadSeries, Unsupported, UsageError
+from kvpatch.files import content, read_lines
 
 BUNDLED = Path(__file__).resolve().parent / "patches"
 
@@ -29,10 +29,9 @@ class Pin:
     def work_tree(self) -> Path:
         """.work/v<version> in the checkout that holds this pin."""
         if self.folder.parent == BUNDLED:
-            raise KvpatchError(
-                Exit.USAGE,
+            raise UsageError(
                 "this command edits the series: run `pip install -e .` in a clone of "
-                "the project, or point KVPATCH_PATCHES at a clone's patches/",
+                "the project, or point KVPATCH_PATCHES at a clone's patches/"
             )
         return self.folder.parents[1] / ".work" / self.folder.name
 
@@ -53,17 +52,15 @@ def all_pins() -> list[Pin]:
             continue
         match = re.fullmatch(r"(\d[\w.]*)\s+([0-9a-fA-F]{64})(?:\s+(full|fixes))?", row)
         if not match:
-            raise KvpatchError(
-                Exit.BAD_SERIES,
+            raise BadSeries(
                 f"{table}:{number}: write a version, a sha256 and `full` or `fixes`, "
-                f"not {row!r}",
+                f"not {row!r}"
             )
         folder = table.parent / f"v{match[1]}"
         pins.append(Pin(match[1], match[2].lower(), folder, Tier(match[3] or "full")))
     if not pins:
-        raise KvpatchError(
-            Exit.BAD_SERIES,
-            f"{table} lists no pin: point KVPATCH_PATCHES at a patches folder",
+        raise BadSeries(
+            f"{table} lists no pin: point KVPATCH_PATCHES at a patches folder"
         )
     return pins
 
@@ -74,10 +71,9 @@ def get_pin(version: str | None = None) -> Pin:
     for pin in pins:
         if version is None or pin.version == version.removeprefix("v"):
             return pin
-    raise KvpatchError(
-        Exit.UNSUPPORTED,
+    raise Unsupported(
         f"there is no series for {version}: "
-        f"use --pin {' or '.join(pin.version for pin in pins)}",
+        f"use --pin {' or '.join(pin.version for pin in pins)}"
     )
 
 

@@ -4,12 +4,9 @@ import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvpatch.errors import Exit
-
-if TYPE_CHECKING:  # scripts/test loads this before `packaging` is installed.
-    from kvpatch.target import Target
 
 Rows = Sequence[Sequence[str]]
 
@@ -52,12 +49,8 @@ def markdown(
     return [f"| {' | '.join(row)} |" for row in table]
 
 
-def about(target: "Target") -> dict[str, Any]:
-    return {
-        "path": str(target.root),
-        "kind": "checkout" if target.is_checkout else "install",
-        "version": target.version(),
-    }
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def command_for(args: Namespace, verb: str, *options: str) -> str:
@@ -67,8 +60,3 @@ def command_for(args: Namespace, verb: str, *options: str) -> str:
     if verb != "check" and getattr(args, "pin", None):
         words += ["--pin", args.pin]
     return shlex.join([*words, *options])
-
-
-def title(target: "Target") -> str:
-    place = "the git checkout " if target.is_checkout else ""
-    return f"vLLM {target.version() or '(version unknown)'} in {place}{target.root}"

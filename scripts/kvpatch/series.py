@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from pathlib import Path
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import BadSeries, UsageError
+from kvpatch.files import content, read_lines, read_text
 from kvpatch.pins import Pin, all_pins, pins_by_age, release_number
-from kvpatch.tables import content, read_lines, read_text
 
 NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 UPSTREAM_STATUS = re.compile(
@@ -86,6 +87,10 @@ class Patch:
     def severity(self) -> Severity | None:
         return next(map(Severity, self._trailers("Severity")), None)
 
+    def rank(self) -> int:
+        """A key that puts the worst severity first."""
+        return [*Severity, None].index(self.severity)
+
     @property
     def kind(self) -> str:
         return "feature" if self.severity is Severity.FEATURE else "fix"
@@ -129,23 +134,22 @@ def split_name(message: str) -> tuple[str | None, str]:
     return next(iter(names), None), _NAME_TRAILER.sub("", message).strip() + "\n"
 
 
+@lru_cache(maxsize=1024)
 def parse_patch(path: Path, data: bytes) -> Patch:
     """Read the message of a `git format-patch` file. The diff is left to git."""
     head = re.split(rb"^(?:---\s|diff -|Index: )", data, maxsplit=1, flags=re.M)[0]
     headers, _, body = head.decode(errors="replace").partition("\n\n")
     subject = email.message_from_string(headers, policy=email.policy.default)["Subject"]
     if not subject or head == data:
-        raise KvpatchError(
-            Exit.BAD_SERIES,
-            f"{path} has no subject or no diff: write it with `kvpatch export`",
+        raise BadSeries(
+            f"{path} has no subject or no diff: write it with `kvpatch export`"
         )
     patch = Patch(path.stem, path, data, str(subject).strip(), body.strip())
     severities = [severity.value for severity in Severity]
     if unknown := set(patch._trailers("Severity")) - set(severities):
-        raise KvpatchError(
-            Exit.BAD_SERIES,
+        raise BadSeries(
             f"{path} has `Severity: {min(unknown)}`: "
-            f"write one of {', '.join(severities)}",
+            f"write one of {', '.join(severities)}"
         )
     return patch
 
@@ -174,10 +178,9 @@ def series_rows(folder: Path) -> list[Row]:
             continue
         match = _ROW.fullmatch(entry)
         if not match or match[1] == folder.name:
-            raise KvpatchError(
-                Exit.BAD_SERIES,
+            raise BadSeries(
                 f"{folder / 'series'}:{number}: write one file name a line, with "
-                f"../vVERSION/ before another release's, not {entry!r}",
+                f"../vVERSION/ before another release's, not {entry!r}"
             )
         path = folder.with_name(match[1] or folder.name) / f"{name_of(entry)}.patch"
         blob = re.search(r"# blob ([0-9a-f]{12})", line) if match[1] else None
@@ -205,19 +208,16 @@ def read_series(pin: Pin) -> list[Patch]:
         else:
             patches[patch.name] = patch
             continue
-        raise KvpatchError(
-            Exit.BAD_SERIES, f"{pin.folder / 'series'}:{row.number}: {problem}"
-        )
+        raise BadSeries(f"{pin.folder / 'series'}:{row.number}: {problem}")
     return list(patches.values())
 
 
 def require_series(pin: Pin) -> list[Patch]:
     if series := read_series(pin):
         return series
-    raise KvpatchError(
-        Exit.BAD_SERIES,
+    raise BadSeries(
         f"{pin.folder / 'series'} lists no patch: use another --pin, "
-        "or `kvpatch export` this one",
+        "or `kvpatch export` this one"
     )
 
 
@@ -252,9 +252,7 @@ def named(series: Sequence[Patch], names: Iterable[str]) -> list[Patch]:
         advice = "`kvpatch list` gives the names"
         if having:
             advice = f"install vLLM {' or '.join(p.version for p in having)} to get it"
-        raise KvpatchError(
-            Exit.USAGE, f"this series has no patch {unknown[0]!r}: {advice}"
-        )
+        raise UsageError(f"this series has no patch {unknown[0]!r}: {advice}")
     gone = wanted - {patch.name for patch in series}
     return [p for p in series if p.name in wanted or gone.intersection(p.replaces)]
 

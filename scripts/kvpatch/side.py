@@ -1,6 +1,5 @@
 """A process that has imported one vLLM, so that several can be compared in a run."""
 
-import copyreg
 import functools
 import importlib.util
 import logging
@@ -8,23 +7,33 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
-
-from kvpatch.errors import KvpatchError
 
 T = TypeVar("T")
 R = TypeVar("R")
 Overlay = Mapping[str, bytes | None]
 """Source files that stand in for a tree's, by path from its root. None hides one."""
 FORK = multiprocessing.get_context("fork")
-PROCESSES = min(os.cpu_count() or 1, 8)
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+PROCESSES = min(CORES, 8)
+_LIBRARIES = (
+    *("torch._dynamo", "torch._inductor.compile_fx", "openai", "fastapi"),
+    *("transformers.modeling_utils", "transformers.processing_utils"),
+)
 _work: list[Callable[[], Any]]
-# So that a side can raise one.
-copyreg.pickle(KvpatchError, lambda error: (KvpatchError, (error.code, str(error))))
+
+
+def preload(*more: str) -> None:
+    """Import what is most of the cost of importing vLLM, for forks to share."""
+    for name in (*_LIBRARIES, *more):
+        with suppress(ImportError):  # A miss costs only time.
+            importlib.import_module(name)
 
 
 class Side(ProcessPoolExecutor):
@@ -37,19 +46,32 @@ class Side(ProcessPoolExecutor):
     def __init__(self) -> None:
         start = multiprocessing.get_context("spawn") if "vllm" in sys.modules else FORK
         super().__init__(1, start, _settle)
-        self._pid = self.submit(os.getpid).result()
+        self.pid = self.call(os.getpid)
+
+    def call(self, function: Callable[..., R], *args: Any) -> R:
+        return self.submit(function, *args).result()
 
     def close(self) -> None:
         """End the process, even in the middle of a function."""
         for child in multiprocessing.active_children():
-            if child.pid == self._pid:
+            if child.pid == self.pid:
                 child.kill()
         self.shutdown(wait=False, cancel_futures=True)
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def _settle() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent closes its sides.
     logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def map_in_forks(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -75,7 +97,9 @@ def use_vllm(root: str, overlay: Overlay | None = None) -> None:
     sys.path.append(root)  # For its metadata.
 
 
-class _OverlayLoader(SourceFileLoader):
+class SourceLoader(SourceFileLoader):
+    """Gives a module other source than its file has."""
+
     def __init__(self, name: str, path: str, source: bytes) -> None:
         super().__init__(name, path)
         self._source = source
@@ -96,7 +120,7 @@ class _OverlayFinder:
         for file in (f"{stem}/__init__.py", f"{stem}.py"):
             place = os.path.join(self._root, file)
             if (source := self._overlay.get(file)) is not None:
-                loader = _OverlayLoader(name, place, source)
+                loader = SourceLoader(name, place, source)
                 return importlib.util.spec_from_file_location(
                     name, place, loader=loader
                 )

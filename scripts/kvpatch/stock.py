@@ -2,15 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import BadSeries, Conflict, note
 from kvpatch.fetch import sdist_path
-from kvpatch.files import cache_dir, locked, temp_path
+from kvpatch.files import cached, locked, temp_path
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git, complaint
 from kvpatch.pins import Pin
 from kvpatch.series import Patch
@@ -21,60 +19,36 @@ STOCK = "refs/tags/stock"
 
 def stock_repo(pin: Pin) -> Path:
     """Return a bare repository whose tag `stock` is the pin's sdist."""
-    repo = cache_dir() / "stock" / f"{pin.version}-{pin.sha256[:12]}.git"
-    if repo.exists():
-        return repo
-    sdist = sdist_path(pin)
-    repo.parent.mkdir(parents=True, exist_ok=True)
-    with locked(repo.parent):
-        if repo.exists():
-            return repo
+
+    def write(repo: Path) -> None:
+        sdist, git = sdist_path(pin), Git(repo)
         note(f"unpacking {sdist.name}")
-        git = Git(_empty_folder(temp_path(repo)))
+        repo.mkdir()
         git("init", "--quiet", "--bare", "--template=")
-        with subprocess.Popen(
-            ["git", "-c", "pack.compression=1", "fast-import", "--quiet", "--done"]
-            + ["--depth=0"],
-            cwd=git.cwd,
-            env=git.environment(),
-            stdin=subprocess.PIPE,
-        ) as process:
-            assert process.stdin is not None
-            _stream_sdist(sdist, pin.version, process.stdin)
-        if process.returncode:
-            raise KvpatchError(
-                Exit.ENVIRONMENT,
-                f"git can't store {sdist.name}: free some space in {repo.parent}",
-            )
-        os.rename(git.cwd, repo)
-    return repo
+        options = "--quiet", "--done", "--depth=0"
+        commit = b"".join(_as_commit(sdist, pin.version))
+        git("-c", "pack.compression=1", "fast-import", *options, stdin=commit)
+
+    return cached("stock", pin.version, pin.sha256, write)
 
 
-def _stream_sdist(sdist: Path, version: str, out: IO[bytes]) -> None:
-    """Write the sdist as one commit for `git fast-import`, ignored files and all."""
+def _as_commit(sdist: Path, version: str) -> Iterator[bytes]:
+    """Yield the sdist as one commit for `git fast-import`, ignored files and all."""
 
-    def send(command: str, data: bytes) -> None:
-        out.write(os.fsencode(f"{command}\ndata {len(data)}\n") + data + b"\n")
+    def with_data(command: str, data: bytes) -> bytes:
+        return os.fsencode(f"{command}\ndata {len(data)}\n") + data + b"\n"
 
-    send(
-        f"commit {STOCK}\ncommitter {AUTHOR_NAME} <{AUTHOR_EMAIL}> 1767225600 +0000",
-        f"vLLM {version}\n".encode(),
-    )
+    committer = f"committer {AUTHOR_NAME} <{AUTHOR_EMAIL}> 1767225600 +0000"
+    yield with_data(f"commit {STOCK}\n{committer}", f"vLLM {version}\n".encode())
     with tarfile.open(sdist) as tar:
         for member in tar:
             path = member.name.partition("/")[2]
             if member.issym():
-                send(f"M 120000 inline {path}", os.fsencode(member.linkname))
+                yield with_data(f"M 120000 inline {path}", os.fsencode(member.linkname))
             elif file := tar.extractfile(member):
                 mode = "100755" if member.mode & 0o100 else "100644"
-                send(f"M {mode} inline {path}", file.read())
-    out.write(b"done\n")
-
-
-def _empty_folder(path: Path) -> Path:
-    shutil.rmtree(path, ignore_errors=True)
-    path.mkdir()
-    return path
+                yield with_data(f"M {mode} inline {path}", file.read())
+    yield b"done\n"
 
 
 def commit_series(git: Git, patches: Sequence[Patch], base: str = STOCK) -> str:
@@ -90,10 +64,9 @@ def commit_series(git: Git, patches: Sequence[Patch], base: str = STOCK) -> str:
                 "apply", "--cached", "--whitespace=nowarn", stdin=patch.data
             )
             if result.returncode:
-                raise KvpatchError(
-                    Exit.BAD_SERIES,
+                raise BadSeries(
                     f"{patch.path} does not apply ({complaint(result)}): "
-                    "mend the patch or its place in the series",
+                    "mend the patch or its place in the series"
                 )
             message = patch.message_with(f"Patch-Name: {patch.name}").encode()
             tip = git("commit-tree", git("write-tree"), "-p", tip, stdin=message)
@@ -121,12 +94,12 @@ def open_tree(pin: Pin, dest: Path) -> Git:
     if (dest / ".git").exists():
         return Git(dest)
     if dest.exists() and any(dest.iterdir()):
-        raise KvpatchError(
-            Exit.CONFLICT, f"{dest} is not a tree that kvpatch made: move it away"
-        )
+        raise Conflict(f"{dest} is not a tree that kvpatch made: move it away")
     repo = stock_repo(pin)
     note(f"laying down {dest}")
-    temp = _empty_folder(temp_path(dest))
+    temp = temp_path(dest)
+    shutil.rmtree(temp, ignore_errors=True)
+    temp.mkdir()
     git = Git(temp)
     git("clone", "--quiet", "--no-checkout", "--template=", repo, ".")
     git("remote", "remove", "origin")

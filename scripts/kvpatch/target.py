@@ -6,25 +6,16 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Unsupported, UsageError
 from kvpatch.git import Git
+from kvpatch.interpreter import evaluate
 from kvpatch.pins import Pin, all_pins
-
-# `-c` puts the current folder first on sys.path, where a vllm/ may lie by chance.
-_FIND_VLLM = """
-import sys
-sys.path[:] = [entry for entry in sys.path if entry]
-import importlib.util, os
-spec = importlib.util.find_spec("vllm")
-os.write(1, b"\\n" + os.fsencode(spec and spec.origin or "") + b"\\0")
-"""
 
 
 @dataclass(frozen=True)
@@ -58,6 +49,15 @@ class Target:
                     return match[1]
         return None
 
+    def fields(self) -> dict[str, object]:
+        """Return what every command's JSON says of its target."""
+        kind = "checkout" if self.is_checkout else "install"
+        return {"path": str(self.root), "kind": kind, "version": self.version()}
+
+    def title(self) -> str:
+        place = "the git checkout " if self.is_checkout else ""
+        return f"vLLM {self.version() or '(version unknown)'} in {place}{self.root}"
+
     def own_pin(self) -> Pin | None:
         """Return the pin for this version, ignoring a local part such as +cu130."""
         version = _public(self.version() or "")
@@ -72,10 +72,9 @@ class Target:
         if pin := self.own_pin():
             return pin
         known = " or ".join(pin.version for pin in all_pins())
-        raise KvpatchError(
-            Exit.UNSUPPORTED,
+        raise Unsupported(
             f"{self.why_no_pin()}: install {known}, or give --pin the series that "
-            f"`{self.command('status', '--pin', 'best')}` takes for it",
+            f"`{self.command('status', '--pin', 'best')}` takes for it"
         )
 
     def command(self, verb: str, *options: str) -> str:
@@ -129,9 +128,7 @@ def find_target(path: Path | None = None, python: str | None = None) -> Target:
         path = None
     found = shutil.which(python or sys.executable)
     if found is None:
-        raise KvpatchError(
-            Exit.USAGE, f"{python} is not a program: give --python an interpreter"
-        )
+        raise UsageError(f"{python} is not a program: give --python an interpreter")
     # Not resolved: a venv's interpreter is a link, and its place picks the venv.
     python = str(Path(found).absolute())
     if path is None:
@@ -140,21 +137,20 @@ def find_target(path: Path | None = None, python: str | None = None) -> Target:
         package = path / "vllm" if (path / "vllm").is_dir() else path
     package = package.resolve()
     if package.name != "vllm" or not (package / "__init__.py").is_file():
-        raise KvpatchError(
-            Exit.UNSUPPORTED,
-            f"there is no vLLM in {path or package}: give the folder that holds vllm/",
+        raise Unsupported(
+            f"there is no vLLM in {path or package}: give the folder that holds vllm/"
         )
     return Target(package.parent, python, _is_checkout(package.parent))
 
 
 def _installed_package(python: str) -> Path:
-    result = subprocess.run([python, "-c", _FIND_VLLM], capture_output=True)
-    origin = os.fsdecode(result.stdout.partition(b"\0")[0].rpartition(b"\n")[2])
-    if result.returncode or not origin:
-        raise KvpatchError(
-            Exit.UNSUPPORTED,
+    origin = evaluate(
+        python, "importlib.util", "importlib.util.find_spec('vllm').origin"
+    )
+    if not origin:
+        raise Unsupported(
             f"vLLM is not installed for {python}: give a PATH, "
-            "or name vLLM's interpreter with --python",
+            "or name vLLM's interpreter with --python"
         )
     return Path(origin).parent
 

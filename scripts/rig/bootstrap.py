@@ -6,23 +6,40 @@ and those parts of kvpatch that need nothing more.
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
-from kvpatch.errors import Exit, KvpatchError
-from kvpatch.files import locked
+from kvpatch.errors import Exit, KvpatchError, Unavailable
+from kvpatch.fetch import pip_settings
+from kvpatch.files import cache_dir, locked
 from kvpatch.pins import pins_by_age
-from rig.paths import SCRIPTS, bytecode_dir, cache_dir
+from rig.paths import SCRIPTS, bytecode_dir
 
 OLDEST_PYTHON = (3, 11)
 TORCH = "torch==2.13.0"
 UV = "uv==0.13.15"
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+
+
+def launch(main: Callable[[], int]) -> NoReturn:
+    """Run one of the scripts. Any signal to stop lets it tidy up, as Ctrl-C does."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(stop, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except KvpatchError as error:
+        print(f"scripts/{Path(sys.argv[0]).name}: {error}", file=sys.stderr)
+        sys.exit(error.code)
+    except KeyboardInterrupt:
+        sys.exit(Exit.INTERRUPTED)
 
 
 def enter() -> None:
@@ -31,18 +48,14 @@ def enter() -> None:
     stamp = venv / "kvpatch-stamp"
     recipe = repr((TORCH, pins_by_age()[-1].sha256, REQUIREMENTS.read_text()))
     digest = hashlib.sha256(recipe.encode()).hexdigest()
-
-    def ready() -> bool:
-        return _python(venv).exists() and stamp.exists() and stamp.read_text() == digest
-
-    if not ready():
-        venv.mkdir(parents=True, exist_ok=True)
-        with locked(venv):
-            if not ready():
-                _install(venv)
-                stamp.write_text(digest)
+    python = venv / "bin" / "python"
+    venv.mkdir(parents=True, exist_ok=True)
+    with locked(venv):
+        if not (python.exists() and stamp.exists() and stamp.read_text() == digest):
+            _install(venv, python)
+            stamp.write_text(digest)
     if Path(sys.prefix).resolve() != venv.resolve():
-        os.execv(_python(venv), [str(_python(venv)), *sys.argv])
+        os.execv(python, [str(python), *sys.argv])
     cache_bytecode()
 
 
@@ -62,20 +75,15 @@ def step(title: str) -> Iterator[None]:
     print(f"setup: {title}: done in {seconds:.0f} s", file=sys.stderr, flush=True)
 
 
-def _python(venv: Path) -> Path:
-    return venv / "bin" / "python"
-
-
-def _install(venv: Path) -> None:
+def _install(venv: Path, python: Path) -> None:
     """Install whatever is missing. An interrupted run goes on from where it was."""
-    python = _python(venv)
+    newest = pins_by_age()[-1].version
     pip = (python, "-m", "pip", "--disable-pip-version-check")
     if not (python.exists() and (venv / "bin" / "pip").exists()):
         if sys.version_info[:2] < OLDEST_PYTHON:
-            raise KvpatchError(
-                Exit.ENVIRONMENT,
+            raise Unavailable(
                 f"vLLM needs Python {OLDEST_PYTHON[0]}.{OLDEST_PYTHON[1]} or later: "
-                "run this script with such an interpreter",
+                "run this script with such an interpreter"
             )
         with step(f"creating {venv}"):
             python.unlink(missing_ok=True)
@@ -84,9 +92,7 @@ def _install(venv: Path) -> None:
     with step(f"installing {TORCH}"):
         _run(*pip, "install", "--quiet", "--no-compile", "--no-deps", TORCH, UV)
 
-    index = os.environ.get("PIP_INDEX_URL") or _output(
-        *pip, "config", "get", "global.index-url"
-    )
+    index = pip_settings().get("index-url")
 
     def install(requirements: Path) -> None:
         wanted = (TORCH, "-r", REQUIREMENTS, "-r", requirements)
@@ -99,39 +105,18 @@ def _install(venv: Path) -> None:
     with step("installing the test tools"):
         install(REQUIREMENTS)
     with step("installing vLLM's requirements"):
-        install(_extract_vllm_requirements(venv))
+        # Only that interpreter has what a download needs.
+        sdist = _run(python, "-m", "kvpatch", "fetch", f"--pin={newest}")
+        with tarfile.open(sdist) as tar:
+            file = tar.extractfile(f"vllm-{newest}/requirements/common.txt")
+            assert file is not None
+            (venv / "vllm-requirements.txt").write_bytes(file.read())
+        install(venv / "vllm-requirements.txt")
 
 
-def _extract_vllm_requirements(venv: Path) -> Path:
-    fetch = (
-        f"import sys; sys.path.insert(0, {str(SCRIPTS)!r}); from rig import bootstrap;"
-        "bootstrap.write_vllm_requirements(sys.argv[1])"
-    )
-    target = venv / "vllm-requirements.txt"
-    _run(_python(venv), "-c", fetch, target)
-    return target
-
-
-def write_vllm_requirements(target: str) -> None:
-    """Runs inside the environment, which has what a download needs."""
-    from kvpatch.fetch import sdist_path
-
-    pin = pins_by_age()[-1]
-    try:
-        sdist = sdist_path(pin)
-    except KvpatchError as error:
-        sys.exit(f"kvpatch: {error}")
-    with tarfile.open(sdist) as tar:
-        file = tar.extractfile(f"vllm-{pin.version}/requirements/common.txt")
-        assert file is not None
-        Path(target).write_bytes(file.read())
-
-
-def _output(*command: str | Path) -> str:
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
-
-
-def _run(*command: str | Path) -> None:
-    if subprocess.run(command).returncode:
-        print("setup: failed; mend the error above and run again", file=sys.stderr)
-        sys.exit(Exit.ENVIRONMENT)
+def _run(*command: str | Path) -> str:
+    env = os.environ | {"PYTHONPATH": str(SCRIPTS)}
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise Unavailable("the set-up failed: mend the error above and run again")
+    return done.stdout.strip()

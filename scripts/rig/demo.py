@@ -1,39 +1,39 @@
 """Stock beside patched: the same requests through both, and what each reuses."""
 
-import argparse
 import json
-import logging
-import multiprocessing
 import random
 import shlex
-import signal
 import statistics
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvpatch import report
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.command import Command, whole_number
+from kvpatch.errors import Unavailable
 from kvpatch.pins import Pin, get_pin
 from kvpatch.series import read_series
 from kvpatch.sim import Group, Layout, Simulator
 from kvpatch.sim.simulator import REPLY_TOKEN
-from kvpatch.traffic.options import whole_number
 from rig import bootstrap, environment, kernels, models, overlay, preload, trees
-from rig.engine import TOLERANCE, Engine, EngineError
+from rig.engine import TOLERANCE, Engine, Reply
 from rig.server import Server
 from rig.stack import drafters
 from rig.stack.engine import Stack, offloading
 
-PAGE = 512
+BLOCK = 512
 UNIT = 16
 PROMPT = 1000
 REPEATS = 5
 _DRAFTED_TOKENS = 4
-_LAYOUT = (Group("full", PAGE), Group("swa", PAGE, models.WINDOW))
+_LAYOUT = (Group("full", BLOCK), Group("swa", BLOCK, models.WINDOW))
+_HIT, _TIME = "cached tokens", "first token, ms"
+_GAP, _DRAFT_GAP = "logprobs against cold", "drafter against cold"
+_FORMATS = {_HIT: "d", _TIME: ".0f", _GAP: ".1e", _DRAFT_GAP: ".1e"}
+Figures = dict[str, float]
+"""Of one case on one side, by column."""
 # --model -> the rig's name for it, and what it is.
 _SERVED = {
     "gemma": ("gemma3", "a Gemma 3 (full and sliding-window attention)"),
@@ -49,26 +49,11 @@ class Case:
     reply_length: int = 0
     """If set, `prompt` follows `earlier` and a reply of this length."""
 
-    @property
-    def length(self) -> int:
-        return len(self.follow_up([0] * self.reply_length))
-
-    def follow_up(self, reply: Sequence[int]) -> list[int]:
+    def follow_up(self, reply: Sequence[int] = ()) -> list[int]:
+        """With no `reply`, it is the simulator's."""
+        reply = reply or [REPLY_TOKEN] * self.reply_length
         history = [*self.earlier, *reply] if self.reply_length else []
         return history + self.prompt
-
-    def prepare(self, llm: Engine, salt: str | None = None) -> list[int]:
-        """Send the earlier request, and return the prompt that is measured."""
-        (reply,) = llm.generate([self.earlier], self.reply_length or 1, salt)
-        return self.follow_up(reply.tokens)
-
-
-@dataclass(frozen=True)
-class Measure:
-    cached_tokens: int
-    seconds: float | None = None
-    distance: float | None = None
-    draft_distance: float | None = None
 
 
 def cases() -> Iterator[Case]:
@@ -81,167 +66,123 @@ def cases() -> Iterator[Case]:
     yield Case("700, a reply of 40, 20 more", text(3, 700), text(4, 20), 40)
 
 
-def on_engine(tree: Path, library: Path, unit: int | None) -> list[Measure]:
-    measures = []
+def _warm(llm: Engine, case: Case, count: int, salt: str) -> tuple[list[int], Reply]:
+    """Send the earlier request; return the prompt that follows it, and its reply."""
+    (earlier,) = llm.generate([case.earlier], case.reply_length or 1, salt)
+    prompt = case.follow_up(earlier.tokens)
+    return prompt, llm.generate([prompt], count, salt)[0]
+
+
+def _on_engine(library: Path, tree: Path, unit: int | None) -> Iterator[Figures]:
     model = models.build("gemma3")
-    with Engine(tree, library, model, block_size=PAGE, prefix_match_unit=unit) as llm:
+    with Engine(tree, library, model, block_size=BLOCK, prefix_match_unit=unit) as llm:
         for case in cases():
-            warm = []
-            for repeat in range(REPEATS):
-                prompt = case.prepare(llm, f"repeat {repeat}")
-                warm += llm.generate([prompt], salt=f"repeat {repeat}")
-            cold = llm.cold(prompt)
-            measures.append(
-                Measure(
-                    min(reply.cached_tokens for reply in warm),
-                    statistics.median(reply.seconds for reply in warm),
-                    max(reply.distance(cold) for reply in warm),
-                )
-            )
-    return measures
+            runs = [_warm(llm, case, 1, f"repeat {n}") for n in range(REPEATS)]
+            cold, warm = llm.cold(runs[0][0]), [reply for _, reply in runs]
+            yield {
+                _HIT: min(reply.cached_tokens for reply in warm),
+                _TIME: 1000 * statistics.median(reply.seconds for reply in warm),
+                _GAP: max(reply.distance(cold) for reply in warm),
+            }
 
 
 def _on_stack(
-    tree: Path, library: Path, unit: int | None, **options: Any
-) -> list[Measure]:
+    library: Path, tree: Path, unit: int | None, **options: Any
+) -> Iterator[Figures]:
     """Nothing is timed: Triton's interpreter would take nearly all of it."""
-    options |= {"block_size": PAGE, "prefix_match_unit": unit}
-    options |= {"speculative_config": drafters.dflash(), "max_model_len": 3 * PAGE}
-    measures = []
+    options |= {"block_size": BLOCK, "prefix_match_unit": unit}
+    options |= {"speculative_config": drafters.dflash(), "max_model_len": 3 * BLOCK}
     with Stack(tree, library, models.build("nemotronh"), **options) as llm:
         for case in cases():
-            prompt = case.prepare(llm)
-            warm: Any = llm.generate([prompt], _DRAFTED_TOKENS)[0]
+            prompt, warm = _warm(llm, case, _DRAFTED_TOKENS, "once")
             cold = llm.cold(prompt, _DRAFTED_TOKENS)
-            distances = warm.distance(cold), warm.draft_distance(cold)
-            measures.append(Measure(warm.cached_tokens, None, *distances))
-    return measures
+            gaps = {_GAP: warm.distance(cold), _DRAFT_GAP: warm.draft_distance(cold)}
+            yield {_HIT: warm.cached_tokens, **gaps}
 
 
-def on_scheduler(tree: Path, unit: int | None) -> list[Measure]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
-        return fork.submit(_schedule, tree, unit).result()
+def _on_scheduler(tree: Path, unit: int | None) -> Iterator[Figures]:
+    with environment.side_on(tree) as side:
+        yield from (side.call(_schedule, case, unit) for case in cases())
 
 
-def _schedule(tree: Path, unit: int | None) -> list[Measure]:
-    environment.activate(tree)
-    logging.disable(logging.WARNING)  # vLLM reports each missing optional module.
+def _schedule(case: Case, unit: int | None) -> Figures:
     simulator = Simulator(Layout(_LAYOUT, unit))
     overlay.assert_tree()
-    measures = []
-    for case in cases():
-        simulator.serve(case.earlier, case.reply_length or 1)
-        prompt = case.follow_up([REPLY_TOKEN] * case.reply_length)
-        measures.append(Measure(simulator.serve(prompt)))
-    return measures
+    simulator.serve(case.earlier, case.reply_length or 1)
+    return {_HIT: simulator.serve(case.follow_up())}
 
 
-def table(stock: Sequence[Measure], patched: Sequence[Measure]) -> str:
-    columns: dict[str, Callable[[Any], str]] = {
-        "cached tokens": lambda m: f"{m.cached_tokens}"
-    }
-    if stock[0].seconds is not None:
-        columns["first token, ms"] = lambda m: f"{m.seconds * 1000:.0f}"
-    if stock[0].distance is not None:
-        columns["logprobs against cold"] = lambda m: f"{m.distance:.1e}"
-    if stock[0].draft_distance is not None:
-        columns["drafter against cold"] = lambda m: f"{m.draft_distance:.1e}"
-    pair = "{:>9}{:>9}".format
+def _compare(pin: Pin, run: Callable[..., Iterator[Figures]], *about: str) -> float:
+    """Print a table, and return the largest gap between a warm and a cold reply."""
+    print("", *about, sep="\n", flush=True)
+    with bootstrap.step("running stock and patched"):
+        # Stock refuses a unit for these layouts.
+        stock = list(run(trees.stock(pin), None))
+        patched = list(run(trees.patched(pin), UNIT))
+    pair, heads = "{:>9}{:>9}".format, list(stock[0])
     rows = [
-        ["", "", *columns],
-        ["request", "tokens", *[pair("stock", "patched")] * len(columns)],
+        ["", "", *heads],
+        ["request", "tokens", *[pair("stock", "patched")] * len(heads)],
     ]
-    for case, before, after in zip(cases(), stock, patched, strict=True):
-        cells = (pair(show(before), show(after)) for show in columns.values())
-        rows.append([case.name, str(case.length), *cells])
-    return "\n".join(report.columns(rows, 1))
+    for case, *sides in zip(cases(), stock, patched, strict=True):
+        cells = (pair(*(format(s[h], _FORMATS[h]) for s in sides)) for h in heads)
+        rows.append([case.name, str(len(case.follow_up())), *cells])
+    print("", *report.columns(rows, 1), sep="\n", flush=True)
+    return max(row.get(gap, 0) for row in stock + patched for gap in (_GAP, _DRAFT_GAP))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
+    parser = Command(
         prog="scripts/demo",
         description="Patch vLLM, then send the same requests to stock and to patched "
         "on the real CPU engine, and with a drafter on the GPU's model runner. "
         "The first run sets everything up and caches it.",
         epilog="The exit status is 1 if a warm reply differs from a cold one.",
     )
-    parser.add_argument("--pin", help="the vLLM release (default: the main pin)")
-    parser.add_argument(
-        "--no-engine",
-        action="store_true",
-        help="build no kernels: show only the hits, from the real scheduler",
-    )
-    parser.add_argument(
+    parser.pin()
+    parser.flag("--no-engine", "build no kernels: show only the real scheduler's hits")
+    parser.flag(
         "--serve",
-        action="store_true",
-        help="start a patched OpenAI-compatible server on loopback, with a tiny model. "
+        "start a patched OpenAI-compatible server on loopback, with a tiny model. "
         "Flags that are not listed here go to `vllm serve`",
     )
-    parser.add_argument("--model", choices=_SERVED, help="for --serve (default: gemma)")
-    parser.add_argument(
-        "--port",
-        type=whole_number(0, 65535),
-        default=0,
-        help="for --serve (default: any that is free)",
+    parser.value(
+        "--model", "gemma|mamba", "for --serve (default: gemma)", choices=_SERVED
     )
+    text = "for --serve (default: any that is free)"
+    parser.value("--port", "PORT", text, whole_number(0, 65535), default=0)
     args, flags = parser.parse_known_args()
     flags = [flag for flag in flags if flag != "--"]
     if not args.serve and (flags or args.model):
         parser.error(f"only --serve takes {shlex.join(flags) or '--model'}")
     if {"--host", "--uds", "--port"} & {flag.partition("=")[0] for flag in flags}:
-        parser.error(
-            "the server stays on loopback; only --port, before any --, moves it"
-        )
+        parser.error("the server stays on loopback, and --port goes before any --")
     if args.serve and args.no_engine:
         parser.error("--serve needs the engine")
-    try:
-        if args.serve:
-            return _serve(args.pin, args.port, args.model or "gemma", flags)
-        return _demo(args.pin, args.no_engine)
-    except KvpatchError as error:
-        print(f"scripts/demo: {error}", file=sys.stderr)
-        return error.code
-    except EngineError as error:
-        print(f"{error}\nscripts/demo: the engine failed", file=sys.stderr)
-        return Exit.ENVIRONMENT
-    except KeyboardInterrupt:
-        return 130
-
-
-def request_to_try(url: str) -> str:
-    body = {
-        "messages": [{"role": "user", "content": "Is this cached to the unit? " * 7}],
-        "max_tokens": 8,
-    }
-    return (
-        f"curl -s {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-        f"  -d {shlex.quote(json.dumps(body))}"
-    )
+    if args.serve:
+        return _serve(args.pin, args.port, args.model or "gemma", flags)
+    return _demo(args.pin, args.no_engine)
 
 
 def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
     pin = get_pin(version)
     bootstrap.enter()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.default_int_handler)
-    with bootstrap.step(f"patching vLLM {pin.version}"):
-        tree = trees.patched(pin)
     name, description = _SERVED[model]
-    ours = [f"--block-size={PAGE}", f"--prefix-match-unit={UNIT}"]
+    ours = [f"--block-size={BLOCK}", f"--prefix-match-unit={UNIT}"]
     options: dict[str, Any] = {"flags": ours + flags, "served_model_name": "tiny"}
     options |= {"skip_tokenizer_init": False}
-    try:
-        library = kernels.build(pin)
-        with bootstrap.step("starting vllm serve"):
-            server = Server(tree, library, models.build(name), port, **options)
-    except (kernels.KernelsUnavailable, EngineError, OSError) as reason:
-        raise KvpatchError(Exit.ENVIRONMENT, f"no server starts: {reason}") from None
+    paths = trees.patched(pin), kernels.build(pin), models.build(name)
+    with bootstrap.step("starting vllm serve"):
+        server = Server(*paths, port, **options)
     with server:
         print(f"\nPatched vLLM {pin.version} is serving at {server.url}.")
         print(f"It is {description} with random weights, so its replies are noise.")
         print(f"Its flags, of which the later win: {shlex.join(ours + flags)}")
         print("Send this twice, and compare `cached_tokens`:\n")
-        print(request_to_try(server.url))
+        message = {"role": "user", "content": "Is this cached to the unit? " * 7}
+        body = shlex.quote(json.dumps({"messages": [message], "max_tokens": 8}))
+        print(f"curl -s {server.url}/v1/chat/completions \\")
+        print(f"  -H 'Content-Type: application/json' -d {body}")
         print(
             "\nStock caches no prompt shorter than a block. Ctrl-C stops.", flush=True
         )
@@ -249,58 +190,41 @@ def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
             server.wait()
         except KeyboardInterrupt:
             return 0
-        raise KvpatchError(Exit.ENVIRONMENT, f"{server.log()[-3000:]}\nit has stopped")
+        raise server.failure("it has stopped")
 
 
 def _demo(version: str | None, no_engine: bool) -> int:
     pin = get_pin(version)
     bootstrap.enter()
-    with bootstrap.step(f"patching vLLM {pin.version}"):
-        # Stock refuses a unit for these layouts.
-        sides = [(trees.stock(pin), None), (trees.patched(pin), UNIT)]
-    library = None
-    if not no_engine:
-        try:
-            library = kernels.build(pin)
-        except kernels.KernelsUnavailable as reason:
-            print(f"The engine can't run here: {reason}")
-            print("These are the hits from the real scheduler, with no model.")
-    source = "the real CPU engine" if library else "the real scheduler"
-    with bootstrap.step(f"running {source}, stock and patched"):
-        preload.libraries()
-        stock, patched = (
-            on_engine(tree, library, unit) if library else on_scheduler(tree, unit)
-            for tree, unit in sides
-        )
-    print(f"\nvLLM {pin.version}, {source}.")
-    print(f"Full and sliding-window attention, window {models.WINDOW}, page {PAGE}.")
+    preload.libraries()
+    layout = (
+        f"Full and sliding-window attention, window {models.WINDOW}, block {BLOCK}."
+    )
+    print(f"vLLM {pin.version}, stock beside patched.")
     print(f"Patched runs with --prefix-match-unit {UNIT}, which stock refuses here.")
-    if library:
-        print(f"A tiny random Gemma 3; each time is the median of {REPEATS}.")
-    print(f"\n{table(stock, patched)}\n", flush=True)
-    measures = stock + patched
-    if library:
-        measures += _show_stack(sides, library, pin)
-    distances = [gap for m in measures for gap in (m.distance, m.draft_distance) if gap]
-    if max(distances, default=0) > TOLERANCE:
-        print(f"A warm reply is more than {TOLERANCE} from the cold one.")
-        return 1
-    return 0
-
-
-def _show_stack(
-    sides: Sequence[tuple[Path, int | None]], library: Path, pin: Pin
-) -> list[Measure]:
-    reuses_replies = any(p.name == "offload-unit-blocks" for p in read_series(pin))
-    options = {"tensor_parallel_size": 2, **offloading()} if reuses_replies else {}
-    with bootstrap.step("running the GPU's model runner, stock and patched"):
-        stock, patched = (
-            _on_stack(tree, library, unit, **options) for tree, unit in sides
-        )
-    print("\nThe GPU's model runner, under Triton's interpreter, with the same flags.")
-    print("Mamba and full attention, beside a sliding-window DFlash drafter.")
-    if reuses_replies:
-        print("Two tensor-parallel ranks, behind CPU offload.")
-    print("A tiny random Nemotron-H; the drafter's hidden states are compared too.")
-    print(f"\n{table(stock, patched)}\n")
-    return stock + patched
+    try:
+        library = None if no_engine else kernels.build(pin)
+    except Unavailable as reason:
+        library = None
+        print(f"The engine can't run here: {reason}")
+    if library is None:
+        _compare(pin, _on_scheduler, "The real scheduler, with no model.", layout)
+        return 0
+    title = (
+        f"The real CPU engine, with a tiny Gemma 3. Each time is a median of {REPEATS}."
+    )
+    gap = _compare(pin, partial(_on_engine, library), title, layout)
+    about = [
+        "The GPU's model runner, under Triton's interpreter, with a tiny Nemotron-H.",
+        "Mamba and full attention, beside a sliding-window DFlash drafter.",
+    ]
+    on_stack = partial(_on_stack, library)
+    if any(patch.name == "offload-unit-blocks" for patch in read_series(pin)):
+        on_stack = partial(on_stack, tensor_parallel_size=2, **offloading())
+        about.append("Two tensor-parallel ranks, behind CPU offload.")
+    gap = max(gap, _compare(pin, on_stack, *about))
+    verdict = (
+        "Wrong: a warm reply is not" if gap > TOLERANCE else "Right: each warm reply is"
+    )
+    print(f"\n{verdict} within {TOLERANCE} of the same request sent cold.")
+    return int(gap > TOLERANCE)

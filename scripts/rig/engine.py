@@ -1,19 +1,22 @@
 """vLLM's real engine on a CPU, from any tree, in a process of its own."""
 
-import multiprocessing
+import logging
 import os
-import sys
 import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from kvpatch.errors import Unavailable
+from kvpatch.side import Side
+from kvpatch.verify.script import new_salt
 from rig import environment, overlay
 
 TOP_LOGPROBS = 10
@@ -31,9 +34,11 @@ OPTIONS: dict[str, Any] = {
 }
 
 Tokens = Sequence[int]
+Drafts = dict[tuple[int, int], list[float]]
+"""(tokens computed, position drafted from) -> the drafter's last hidden state."""
 
 
-class EngineError(Exception):
+class EngineError(Unavailable):
     """The engine refused to start, or failed; the message ends with its error."""
 
 
@@ -45,10 +50,23 @@ class Reply:
     cached_tokens: int
     seconds: float
     """From submission to the first token."""
+    drafts: Drafts = field(default_factory=dict)
+    transfer: dict[str, Any] | None = None
+    """What a prefiller gives its decoder: `kv_transfer_params`."""
 
     def distance(self, other: "Reply") -> float:
         """Return the largest difference between two replies' logprobs."""
         return largest_gap(zip(self.logprobs, other.logprobs, strict=True))
+
+    def draft_distance(self, other: "Reply") -> float:
+        """Return the largest difference between the two drafters' hidden states.
+
+        The target's logprobs can't show wrong KV in a drafter: it only drafts worse.
+        """
+        shared = self.drafts.keys() & other.drafts.keys()
+        if not shared:
+            raise ValueError("the replies have no draft at the same place")
+        return largest_gap((self.drafts[at], other.drafts[at]) for at in shared)
 
 
 def largest_gap(pairs: Iterable[tuple[list[float], list[float]]]) -> float:
@@ -57,100 +75,8 @@ def largest_gap(pairs: Iterable[tuple[list[float], list[float]]]) -> float:
     return max(gap if gap == gap else float("inf") for gap in gaps)
 
 
-class Engine:
-    """A running `vllm.LLM`. Close it, or use it in a `with` block.
-
-    `options` are LLM's own, on top of OPTIONS. If this process has not imported
-    vLLM the engine is forked from it, so `preload.libraries()` speeds up each start.
-    """
-
-    def __init__(self, tree: Path, kernels: Path, model: Path, **options: Any) -> None:
-        self._start(Host, tree, kernels, model, OPTIONS | options, {})
-
-    def _start(
-        self,
-        host: type["Host"],
-        tree: Path,
-        kernels: Path,
-        model: Path,
-        options: dict[str, Any],
-        variables: Mapping[str, str],
-    ) -> None:
-        method = "spawn" if "vllm" in sys.modules else "fork"
-        context: Any = multiprocessing.get_context(method)
-        self._pipe, theirs = context.Pipe()
-        self._is_idle = False
-        descriptor, log = tempfile.mkstemp(prefix="vllm-", suffix=".log")
-        os.close(descriptor)
-        self._log = Path(log)
-        self._process = context.Process(
-            target=_serve,
-            args=(theirs, self._log, host, tree, kernels, model, options, variables),
-            daemon=True,
-        )
-        self._process.start()
-        theirs.close()
-        try:
-            self.pages: list[int] = self._receive()
-            """The page of each KV-cache group, in tokens."""
-        except BaseException:
-            self.close()
-            raise
-
-    def generate(
-        self, prompts: Sequence[Tokens], max_tokens: int = 1, salt: str | None = None
-    ) -> list[Reply]:
-        """Decode greedily. All the prompts are waiting when the first step starts."""
-        return self._call("generate", prompts, max_tokens, salt)
-
-    def cold(self, prompt: Tokens, max_tokens: int = 1) -> Reply:
-        """Decode under a new salt, so that nothing cached can be used."""
-        return self.generate([prompt], max_tokens, salt=uuid.uuid4().hex)[0]
-
-    def abort_after(self, prompt: Tokens, num_steps: int) -> None:
-        """Run a request for some steps, and then end it as a disconnect does."""
-        self._call("abort_after", prompt, num_steps)
-
-    def drop_copies(self, drop: bool) -> None:
-        """Break, or mend, copy-on-write: the worker is not told of page copies."""
-        self._call("drop_copies", drop)
-
-    def log(self) -> str:
-        """Return all that the engine has printed."""
-        return self._log.read_text(errors="replace")
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._pipe.close()
-        self._log.unlink(missing_ok=True)
-
-    def __enter__(self) -> "Engine":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _call(self, method: str, *args: Any) -> Any:
-        if not self._is_idle:
-            raise EngineError("an earlier call to the engine failed or was cut short")
-        self._is_idle = False
-        self._pipe.send((method, args))
-        return self._receive()
-
-    def _receive(self) -> Any:
-        try:
-            answer = self._pipe.recv()
-        except EOFError:
-            answer = EngineError("the engine's process died")
-        if isinstance(answer, EngineError):
-            raise EngineError(f"{self.log()[-3000:]}\n{answer}")
-        self._is_idle = True
-        return answer
-
-
 class Host:
-    """The engine's side of the pipe."""
+    """A `vllm.LLM`, in the process that runs it."""
 
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
         from vllm import LLM
@@ -161,17 +87,23 @@ class Host:
         self.schedule = self.scheduler.schedule
 
     def pages(self) -> list[int]:
+        """Return the page of each KV-cache group, in tokens."""
         managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
         # Mamba's block may have been lowered to the unit.
         return [getattr(m, "page_tokens", None) or m.block_size for m in managers]
 
+    def cold(self, prompt: Tokens, max_tokens: int = 1) -> Reply:
+        """Decode under a new salt, so that nothing cached can be used."""
+        return self.generate([prompt], max_tokens, new_salt())[0]
+
     def generate(
         self,
         prompts: Sequence[Tokens],
-        max_tokens: int,
-        salt: str | None,
+        max_tokens: int = 1,
+        salt: str | None = None,
         extra_args: dict[str, Any] | None = None,
     ) -> list[Reply]:
+        """Decode greedily. All the prompts are waiting when the first step starts."""
         from vllm import SamplingParams
 
         sampling = partial(
@@ -197,12 +129,14 @@ class Host:
             for output in self.engine.step():
                 seconds.setdefault(output.request_id, time.perf_counter() - start)
                 outputs[output.request_id] = output
-        return self.replies([(outputs[name], seconds[name]) for name in names])
+        drafts = self.take_drafts()
+        return [_reply(outputs[n], seconds[n], drafts.get(n, {})) for n in names]
 
-    def replies(self, timed_outputs: list[tuple[Any, float]]) -> list[Reply]:
-        return [_reply(output, seconds) for output, seconds in timed_outputs]
+    def take_drafts(self) -> dict[str, Drafts]:
+        return {}
 
     def abort_after(self, prompt: Tokens, num_steps: int) -> None:
+        """Run a request for some steps, and then end it as a disconnect does."""
         from vllm import SamplingParams
 
         name = uuid.uuid4().hex
@@ -213,6 +147,8 @@ class Host:
         self.engine.abort_request([name])
 
     def drop_copies(self, drop: bool) -> None:
+        """Break, or mend, copy-on-write: the worker is not told of page copies."""
+
         def schedule_without_copies(*args: Any, **kwargs: Any) -> Any:
             output = self.schedule(*args, **kwargs)
             output.kv_cache_block_copies = None
@@ -226,39 +162,104 @@ def top_logprobs(values: Sequence[float]) -> list[float]:
     return sorted(values, reverse=True)[:TOP_LOGPROBS]
 
 
-def _reply(output: Any, seconds: float) -> Reply:
+def _reply(output: Any, seconds: float, drafts: Drafts) -> Reply:
     completion = output.outputs[0]
     logprobs = [
         top_logprobs([entry.logprob for entry in step.values()])
         for step in completion.logprobs
     ]
-    return Reply(
-        list(completion.token_ids), logprobs, output.num_cached_tokens, seconds
-    )
+    tokens, hit = list(completion.token_ids), output.num_cached_tokens
+    return Reply(tokens, logprobs, hit, seconds, drafts, output.kv_transfer_params)
 
 
-def _serve(
-    pipe: Connection,
-    log: Path,
-    host_class: type[Host],
-    tree: Path,
-    kernels: Path,
-    model: Path,
-    options: dict[str, Any],
-    variables: Mapping[str, str],
-) -> None:
-    environment.send_output_to(log)
-    os.environ.update(variables)
-    environment.activate(tree, kernels)
-    # One process, so that a burst reaches the scheduler between two steps.
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+class Logged(AbstractContextManager[Any]):
+    """vLLM in another process, which prints to a file. Use it in a `with` block."""
+
+    def __init__(self) -> None:
+        self._log = tempfile.NamedTemporaryFile(prefix="vllm-")  # noqa: SIM115
+
+    def log(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
+
+    def failure(self, problem: object) -> EngineError:
+        return EngineError(f"the engine failed:\n{self.log()[-3000:]}\n{problem}")
+
+    def close(self) -> None:
+        self._log.close()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Engine(Logged):
+    """Has the methods of its `host`, which runs in a process of its own.
+
+    `options` are LLM's own. If this process has not imported vLLM the engine is
+    forked from it, so `preload.libraries()` speeds up each start.
+    """
+
+    host = Host
+
+    def __init__(
+        self,
+        tree: Path,
+        kernels: Path,
+        model: Path,
+        variables: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._side, self._is_idle = Side(), True
+        try:
+            self._run(_prepare, Path(self._log.name), tree, kernels, variables or {})
+            self._run(_start, self.host, model, OPTIONS | options)
+        except BaseException:
+            self.close()
+            raise
+
+    def __getattr__(self, method: str) -> Any:
+        getattr(self.host, method)
+        return partial(self._run, _on_host, method)
+
+    def close(self) -> None:
+        self._side.close()
+        super().close()
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
+        if not self._is_idle:
+            raise EngineError("an earlier call to the engine failed or was cut short")
+        self._is_idle = False
+        try:
+            answer = self._side.call(_guarded, function, *args)
+        except (EngineError, BrokenExecutor) as error:
+            raise self.failure(error) from None
+        self._is_idle = True
+        return answer
+
+
+_host: Host
+
+
+def _guarded(function: Callable[..., Any], *args: Any) -> Any:
+    """To unpickle one of vLLM's own errors, the parent would import vLLM."""
     try:
-        host = host_class(model, options)
-        pipe.send(host.pages())
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        while parent.sentinel not in wait([pipe, parent.sentinel]):
-            method, args = pipe.recv()
-            pipe.send(getattr(host, method)(*args))
+        return function(*args)
     except Exception:
-        pipe.send(EngineError(traceback.format_exc()))
+        raise EngineError(traceback.format_exc()) from None
+
+
+def _prepare(log: Path, tree: Path, kernels: Path, more: Mapping[str, str]) -> None:
+    environment.send_output_to(log)
+    logging.disable(logging.NOTSET)
+    # One process, so that a burst reaches the scheduler between two steps.
+    os.environ.update(more, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    environment.activate(tree, kernels)
+
+
+def _start(host: type[Host], model: Path, options: dict[str, Any]) -> None:
+    global _host
+    _host = host(model, options)
+
+
+def _on_host(method: str, *args: Any) -> Any:
+    return getattr(_host, method)(*args)

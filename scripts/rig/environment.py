@@ -4,8 +4,10 @@ import os
 import sys
 from pathlib import Path
 
+from kvpatch.files import cache_dir
+from kvpatch.side import Side
 from rig import bootstrap, hub, overlay
-from rig.paths import SCRIPTS, bytecode_dir, cache_dir
+from rig.paths import SCRIPTS, bytecode_dir
 
 
 def variables(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
@@ -46,6 +48,13 @@ def activate(tree: Path, kernels: Path | None = None) -> None:
     sys.path.append(str(tree))  # For the release's package metadata.
     overlay.install()
     overlay.assert_tree()
+
+
+def side_on(tree: Path) -> Side:
+    """Return a process that imports vLLM from `tree`."""
+    side = Side()
+    side.call(activate, tree)
+    return side
 
 
 def send_output_to(log: Path) -> None:

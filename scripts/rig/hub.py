@@ -5,13 +5,11 @@ sizes that a scheduler reads; ``transformers`` supplies the rest.
 """
 
 import functools
-import hashlib
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from rig.paths import cache_dir
+from kvpatch.files import cached
 
 Json = dict[str, Any]
 
@@ -65,65 +63,39 @@ CONFIGS: dict[str, Json] = {
 }
 
 
-def _tokenizer(*special: str) -> dict[str, Json]:
-    """The files of a tokenizer that knows these tokens, numbered from 1."""
-    vocabulary = {token: index for index, token in enumerate(("<unk>", *special))}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {
-        "tokenizer.json": {
-            "version": "1.0",
-            "added_tokens": [
-                {"id": index, "content": token, "special": True, **flags}
-                for token, index in vocabulary.items()
-            ],
-            "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
-        },
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "unk_token": "<unk>",
-        },
-    }
-
-
+_VOCABULARY = {"<unk>": 0, "<image>": 1}
+_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 # A scheduler sizes a multimodal model's encoder budget from its processor.
 _PROCESSOR = {
-    **_tokenizer("<image>"),
+    "tokenizer.json": {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": index, "content": token, "special": True, **_FLAGS}
+            for token, index in _VOCABULARY.items()
+        ],
+        "model": {"type": "WordLevel", "vocab": _VOCABULARY, "unk_token": "<unk>"},
+    },
+    "tokenizer_config.json": {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "unk_token": "<unk>",
+    },
     "preprocessor_config.json": {"image_processor_type": "BlipImageProcessor"},
     "processor_config.json": {"processor_class": "Blip2Processor"},
 }
 
 
-def _files() -> dict[str, Json]:
-    return {
-        f"models--{name.replace('/', '--')}/snapshots/{_REVISION}/{file}": content
-        for name, config in CONFIGS.items()
-        for file, content in {
-            "config.json": config,
-            **(_PROCESSOR if config["model_type"] == "blip-2" else {}),
-        }.items()
-    }
-
-
 @functools.cache
 def home() -> Path:
     """An ``HF_HOME`` that holds the configs, written on first use."""
-    files = _files()
-    digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:12]
-    target = cache_dir() / "hub" / digest
-    if target.exists():
-        return target
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        draft = Path(scratch, "home")
-        for name, content in files.items():
-            path = draft / "hub" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(content))
-            (path.parents[2] / "refs").mkdir(exist_ok=True)
-            (path.parents[2] / "refs" / "main").write_text(_REVISION)
-        try:
-            draft.rename(target)
-        except OSError:
-            if not target.exists():  # Otherwise another run wrote it first.
-                raise
-    return target
+    return cached("hub", "home", [CONFIGS, _PROCESSOR], _write)
+
+
+def _write(home: Path) -> None:
+    for name, config in CONFIGS.items():
+        model = home / "hub" / f"models--{name.replace('/', '--')}"
+        for folder in ("refs", f"snapshots/{_REVISION}"):
+            (model / folder).mkdir(parents=True)
+        (model / "refs/main").write_text(_REVISION)
+        processor = _PROCESSOR if config["model_type"] == "blip-2" else {}
+        for file, content in {"config.json": config, **processor}.items():
+            (model / "snapshots" / _REVISION / file).write_text(json.dumps(content))

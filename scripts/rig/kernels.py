@@ -4,9 +4,7 @@ Upstream's build takes cmake, oneDNN and every kernel. Most of its time goes on
 parsing torch's headers for each file, so this one is a single translation unit.
 """
 
-import hashlib
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import re
@@ -14,16 +12,16 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
-from kvpatch.files import locked
+from kvpatch.errors import Unavailable
+from kvpatch.files import cached
 from kvpatch.pins import Pin
 from rig import trees
 from rig.bootstrap import step
-from rig.paths import cache_dir
 
 HEAD_SIZES = [32, 64]
+_LIBRARY = "_C.abi3.so"
 
 # Files in csrc/cpu. An older release lacks some of them.
 _SOURCES = (
@@ -45,45 +43,30 @@ _FLAGS = (
 _BINDING = re.compile(r'ops\.(?:def|impl)\((?:"[^"]*"|[^;"])*?&(?:\w+::)*(\w+)\s*\);')
 
 
-class KernelsUnavailable(Exception):
-    """This machine can't build the kernels; the message says why."""
-
-
-def library_path(pin: Pin) -> Path:
-    """Return where the kernels for this pin, torch and recipe are cached."""
-    recipe = (pin.sha256, importlib.metadata.version("torch"), _SOURCES, _FLAGS)
-    key = hashlib.sha256(repr((recipe, HEAD_SIZES)).encode()).hexdigest()[:12]
-    return cache_dir() / "kernels" / f"{pin.version}-{key}" / "_C.abi3.so"
-
-
 def build(pin: Pin) -> Path:
     """Return the pin's kernels, compiling them if they are not cached."""
-    library = library_path(pin)
-    if library.exists():
-        return library
-    compiler = _find_compiler()
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with locked(library.parent), tempfile.TemporaryDirectory(dir=library.parent) as tmp:
-        if library.exists():
-            return library
+
+    def write(folder: Path) -> None:
+        compiler = _find_compiler()
         with step(f"compiling the CPU kernels of vLLM {pin.version} (about a minute)"):
-            csrc = Path(shutil.copytree(trees.stock(pin) / "csrc", Path(tmp, "csrc")))
-            _compile(compiler, _write_unit(csrc), Path(tmp, library.name))
-            Path(tmp, library.name).rename(library)
-    return library
+            csrc = shutil.copytree(trees.stock(pin) / "csrc", folder.with_name("csrc"))
+            folder.mkdir()
+            _compile(compiler, _write_unit(csrc), folder / _LIBRARY)
+
+    torch = importlib.metadata.version("torch")
+    recipe = pin.sha256, torch, _SOURCES, _FLAGS, HEAD_SIZES
+    return cached("kernels", pin.version, recipe, write) / _LIBRARY
 
 
 def _find_compiler() -> str:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise KernelsUnavailable("the kernels need Linux on x86-64")
+        raise Unavailable("the kernels need Linux on x86-64")
     if "avx2" not in Path("/proc/cpuinfo").read_text().split():
-        raise KernelsUnavailable("the kernels need a CPU with AVX2")
+        raise Unavailable("the kernels need a CPU with AVX2")
     name = os.environ.get("CXX", "g++")
     if compiler := shutil.which(name):
         return compiler
-    raise KernelsUnavailable(
-        f"{name} was not found: install g++ 12 or later, or set CXX"
-    )
+    raise Unavailable(f"{name} was not found: install g++ 12 or later, or set CXX")
 
 
 def _write_unit(csrc: Path) -> Path:
@@ -109,19 +92,13 @@ def _write_unit(csrc: Path) -> Path:
 
 
 def _compile(compiler: str, unit: Path, output: Path) -> None:
-    spec = importlib.util.find_spec("torch")
-    assert spec and spec.origin
-    torch = Path(spec.origin).parent
-    includes = (
-        unit.parents[1],
-        torch / "include",
-        torch / "include/torch/csrc/api/include",
-        sysconfig.get_paths()["include"],
-    )
+    from torch.utils import cpp_extension as torch
+
+    includes = unit.parents[1], *torch.include_paths(), sysconfig.get_paths()["include"]
     result = subprocess.run(
         [
             *(compiler, *_FLAGS, *(f"-I{folder}" for folder in includes)),
-            *(str(unit), "-o", str(output), f"-L{torch / 'lib'}"),
+            *(str(unit), "-o", str(output), f"-L{torch.TORCH_LIB_PATH}"),
             *("-ltorch", "-ltorch_cpu", "-lc10"),
         ],
         capture_output=True,
@@ -130,4 +107,4 @@ def _compile(compiler: str, unit: Path, output: Path) -> None:
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
         reason = "\n".join(errors[:5]) or f"exit status {result.returncode}"
-        raise KernelsUnavailable(f"{compiler} failed: {reason}")
+        raise Unavailable(f"{compiler} failed: {reason}")

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rig.paths import cached
+from kvpatch.files import cached
 
 VOCABULARY = 512
 WINDOW = 200

@@ -1,23 +1,24 @@
 """`vllm serve` on loopback, from any tree, with the interface of an Engine."""
 
 import json
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+from kvpatch.errors import Unavailable
 from kvpatch.verify.client import Client
+from kvpatch.verify.script import new_salt
+from kvpatch.verify.transport import Transport
 from rig import environment
-from rig.engine import OPTIONS, EngineError, Reply, Tokens, top_logprobs
+from rig.engine import OPTIONS, Logged, Reply, Tokens, top_logprobs
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
@@ -26,11 +27,8 @@ START_SECONDS = 600
 _TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@"'
 
 
-class Server:
-    """A running server. Close it, or use it in a `with` block.
-
-    `flags` go on its command line as they are, and win over `options`.
-    """
+class Server(Logged):
+    """`flags` go on its command line as they are, and win over `options`."""
 
     def __init__(
         self,
@@ -42,35 +40,27 @@ class Server:
         flags: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        with socket.create_server((HOST, port)) as probe:
-            self._port = probe.getsockname()[1]
-        options = {
-            **OPTIONS,
-            "host": HOST,
-            "port": self._port,
-            "enable_prompt_tokens_details": True,
-            **options,
-        }
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        super().__init__()
+        port = free_port(port)
+        self.url = f"http://{HOST}:{port}"
+        ours = {"host": HOST, "port": port, "enable_prompt_tokens_details": True}
+        options = OPTIONS | ours | options
         self._process = subprocess.Popen(
             ["sh", "-c", _TETHER, "sh"]
             + [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
             + [_flag(name, value) for name, value in options.items()]
             + list(flags),
             cwd=tree,
-            env={
-                **environment.for_child(tree, kernels),
-                # The worker shares the engine's process: one import of vLLM fewer.
-                "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            },
+            # The worker shares the engine's process: one import of vLLM fewer.
+            env=environment.for_child(tree, kernels)
+            | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         try:
-            self._wait_until_healthy()
-            self._client = Client(self.url)
+            self._client = self._connect()
         except BaseException:
             self.close()
             raise
@@ -82,69 +72,44 @@ class Server:
         return [self._complete(prompt, max_tokens, salt) for prompt in prompts]
 
     def cold(self, prompt: Tokens, max_tokens: int = 1) -> Reply:
-        return self._complete(prompt, max_tokens, uuid.uuid4().hex)
+        return self._complete(prompt, max_tokens, new_salt())
 
-    @property
-    def url(self) -> str:
-        return f"http://{HOST}:{self._port}"
-
-    def chat(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Send a chat completion. The server must have started with its tokenizer."""
-        path = "/v1/chat/completions"
-        return json.loads(self._request("POST", path, json.dumps(body)))
-
-    def complete(self, body: dict[str, Any]) -> dict[str, Any]:
-        return json.loads(self._request("POST", "/v1/completions", json.dumps(body)))
-
-    def metrics(self) -> str:
-        return self._request("GET", "/metrics").decode()
+    def request(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+        """Post the body, if there is one."""
+        http = Transport(self.url, timeout=120, time_limit=math.inf)
+        return http.call(path, lambda answer: bytes(answer.content), body)
 
     def wait(self) -> None:
         """Return when the server has stopped."""
         self._process.wait()
 
-    def log(self) -> str:
-        descriptor = self._log.fileno()
-        size = os.fstat(descriptor).st_size
-        return os.pread(descriptor, size, 0).decode(errors="replace")
-
     def close(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
-        self._log.close()
-
-    def __enter__(self) -> "Server":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        super().close()
 
     def _complete(self, prompt: Tokens, max_tokens: int, salt: str | None) -> Reply:
         (reply,) = self._client.complete([list(prompt)], max_tokens, salt)
         logprobs = [top_logprobs(list(step.values())) for step in reply.logprobs]
         return Reply(reply.tokens, logprobs, reply.hit or 0, reply.seconds)
 
-    def _request(self, method: str, path: str, body: str | None = None) -> bytes:
-        connection = HTTPConnection(HOST, self._port, timeout=120)
-        try:
-            connection.request(method, path, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            data = response.read()
-        finally:
-            connection.close()
-        if response.status != 200:
-            raise EngineError(f"{self.log()[-3000:]}\n{response.status}: {data!r}")
-        return data
-
-    def _wait_until_healthy(self) -> None:
+    def _connect(self) -> Client:
         deadline = time.monotonic() + START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError):
-                self._request("GET", "/health")
-                return
+            with suppress(Unavailable):
+                return Client(self.url)
             time.sleep(0.2)
-        raise EngineError(f"{self.log()[-3000:]}\nvllm serve did not start")
+        raise self.failure("vllm serve did not start")
+
+
+def free_port(port: int = 0) -> int:
+    """Return that port if it is free, or for 0 any that is."""
+    try:
+        with socket.create_server((HOST, port)) as probe:
+            return probe.getsockname()[1]
+    except OSError as error:
+        raise Unavailable(f"no server can start: {error}") from None
 
 
 def _flag(name: str, value: Any) -> str:

@@ -2,15 +2,23 @@
 
 import os
 import re
+from argparse import ArgumentTypeError
 from pathlib import Path
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Unsupported
 from kvpatch.maintainer.work import import_series
 from kvpatch.pins import Pin, get_pin
 from kvpatch.stock import lay_down
 from rig.paths import SCRATCH
 
 PIN_VARIABLE = "KVPATCH_PIN"
+
+
+def source_tree(text: str) -> Path:
+    """An argparse type."""
+    if not Path(text, "vllm/__init__.py").is_file():
+        raise ArgumentTypeError(f"{text} is not a vLLM source tree")
+    return Path(text).resolve()
 
 
 def stock(pin: Pin) -> Path:
@@ -31,6 +39,4 @@ def pin_of(tree: Path) -> Pin:
     text = path.read_text() if path.exists() else ""
     if found := re.search(r"version = '(\d+\.\d+\.\d+)", text):
         return get_pin(found[1])
-    raise KvpatchError(
-        Exit.UNSUPPORTED, f"{path} gives no version: name the release with --pin"
-    )
+    raise Unsupported(f"{path} gives no version: name the release with --pin")

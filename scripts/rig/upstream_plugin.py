@@ -1,7 +1,6 @@
 """The pytest plugin under which upstream's own tests run."""
 
 import gc
-import ipaddress
 import os
 import socket
 import sys
@@ -11,22 +10,15 @@ from unittest.mock import Mock
 import pytest
 import zmq
 
+from kvpatch.verify.transport import is_local
 from rig import overlay
 
 _refused: set[str] = set()
 
 
-def _is_local(host: object) -> bool:
-    name = host.decode() if isinstance(host, bytes) else str(host or "localhost")
-    try:
-        address = ipaddress.ip_address(name.strip("[]"))
-    except ValueError:
-        return name == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
 def _require_local(host: object) -> None:
-    if not _is_local(host):
+    name = host.decode() if isinstance(host, bytes) else str(host or "localhost")
+    if not is_local(name.strip("[]")):
         _refused.add(f"{os.environ.get('PYTEST_CURRENT_TEST')}: {host}")
         raise OSError(f"tests stay on loopback; refused {host}")
 

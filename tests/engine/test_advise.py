@@ -154,9 +154,7 @@ def converse(server):
             else:
                 client.ask(text())
             request = client.body() | {"model": "tiny", "temperature": 0}
-            response = json.loads(
-                server._request("POST", client.path, json.dumps(request))
-            )
+            response = json.loads(server.request(client.path, request))
             yield {"request": request, "response": response}, client.hear(response)
 
 
@@ -268,7 +266,7 @@ def test_the_predicted_groups_and_pool_are_the_engines(start, tree, tmp_path):
     model = "nemotronh_swa"
     # `vllm serve` has this budget on a CPU, and the size of a window's share needs it.
     with start(model, max_num_batched_tokens=2048) as engine:
-        sizes, output = engine.pages, engine.log()
+        sizes, output = engine.pages(), engine.log()
     path = tmp_path / "ids.json"
     path.write_text("[1, 2, 3]")
     found = advise(tree, model, "--trace", path)

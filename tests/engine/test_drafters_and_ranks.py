@@ -60,7 +60,7 @@ def engine(setup, start):
         model = drafters.with_mtp_layer(model)
     options = {"speculative_config": layout.drafter(), "prefix_match_unit": unit}
     with start(model, kind=Stack, **options, **layout.options) as engine:
-        assert set(engine.pages) == layout.pages
+        assert set(engine.pages()) == layout.pages
         yield engine
         assert engine.addresses() <= {"127.0.0.1"}
         # vLLM only logs an error on a rank that gives no output.

@@ -75,7 +75,7 @@ def engine(setup, start):
     if setup.dflash:
         options["speculative_config"] = drafters.dflash()
     with start(setup.model, kind=Stack, **options) as engine:
-        assert set(engine.pages) == {PAGE}
+        assert set(engine.pages()) == {PAGE}
         yield engine
 
 

@@ -64,7 +64,7 @@ def setup(request):
 @pytest.fixture(scope="module")
 def engine(setup, start):
     with start(setup.model, **setup.options) as engine:
-        assert set(engine.pages) == setup.pages
+        assert set(engine.pages()) == setup.pages
         yield engine
 
 

@@ -29,7 +29,7 @@ def test_a_refused_interval_names_the_way_out(start):
 def test_aligned_page_keeps_a_checkpoint_at_the_interval(start):
     aligned = {"align_block_size_to_retention": True}
     with start("nemotronh_swa", **SETTINGS, **aligned) as engine:
-        assert set(engine.pages) == {512}
+        assert set(engine.pages()) == {512}
         client = Client(engine, "aligned")
         prompt = client.text(2200)
         client.send(prompt)

@@ -1,5 +1,7 @@
 """Hits, stop strings, metrics and the layout's log line, through `vllm serve`."""
 
+import json
+
 import pytest
 from cold_and_warm import PIN, UNIT, Client
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +19,10 @@ def server(start):
         yield server
 
 
+def complete(server, body):
+    return json.loads(server.request("/v1/completions", body))
+
+
 def test_conversation_over_http(server):
     client = Client(server, "serve")
     prompt = client.text(1000)
@@ -32,11 +38,11 @@ def test_a_reply_that_ends_on_a_stop_string_is_reused(server):
     request = {"prompt": client.text(500), "max_tokens": 200, "seed": 0}
     request |= {"return_token_ids": True, "temperature": 2}
     request["logit_bias"] = dict.fromkeys(range(SPECIAL_IDS), -100)
-    (whole,) = server.complete({**request, "cache_salt": "rehearsal"})["choices"]
+    (whole,) = complete(server, {**request, "cache_salt": "rehearsal"})["choices"]
     middle = len(whole["text"]) // 2
     stop = whole["text"][middle : middle + 12]
 
-    (choice,) = server.complete({**request, "stop": stop})["choices"]
+    (choice,) = complete(server, {**request, "stop": stop})["choices"]
     assert choice["stop_reason"] == stop
     assert len(choice["token_ids"]) > 4 * UNIT
     history = request["prompt"] + choice["token_ids"]
@@ -48,7 +54,9 @@ def counters(server):
         (sample.name.removeprefix("vllm:prefix_cache_"), sample.labels.get("reason")): (
             sample.value
         )
-        for family in text_string_to_metric_families(server.metrics())
+        for family in text_string_to_metric_families(
+            server.request("/metrics").decode()
+        )
         for sample in family.samples
         if sample.name.startswith("vllm:prefix_cache_") and "_total" in sample.name
     }

@@ -1,6 +1,5 @@
 """A streaming-input session beside Mamba, whose first turn ends on a stop token."""
 
-import functools
 import uuid
 
 import pytest
@@ -8,7 +7,7 @@ from cold_and_warm import CLEARLY_WRONG, NEW_TOKENS, PIN, Client, assert_same
 
 from rig import trees
 from rig.engine import TOP_LOGPROBS, Reply, top_logprobs
-from rig.stack.engine import Stack
+from rig.stack.engine import Stack, StackHost
 
 pytestmark = pytest.mark.slow
 
@@ -44,26 +43,17 @@ def answer(engine, name, prompt, max_tokens, stop_tokens):
     return Reply([token for part in parts for token in part.token_ids], logprobs, 0, 0)
 
 
-def run_session(engine, turns):
-    name = uuid.uuid4().hex
-    replies = [answer(engine, name, *turn) for turn in turns]
-    engine.abort_request([name])
-    return replies
-
-
-def host_with_sessions(make_host, *arguments):
-    host = make_host(*arguments)
-    host.session = functools.partial(run_session, host.engine)
-    return host
+class SessionHost(StackHost):
+    def session(self, *turns):
+        """Each turn is (tokens, max_tokens, stop tokens)."""
+        name = uuid.uuid4().hex
+        replies = [answer(self.engine, name, *turn) for turn in turns]
+        self.engine.abort_request([name])
+        return replies
 
 
 class SessionStack(Stack):
-    def _start(self, host, *arguments):
-        super()._start(functools.partial(host_with_sessions, host), *arguments)
-
-    def session(self, *turns):
-        """Each turn is (tokens, max_tokens, stop tokens)."""
-        return self._call("session", turns)
+    host = SessionHost
 
 
 def second_turn(start, tree):

@@ -3,7 +3,7 @@
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Kind, Result
 from kvpatch.check.run import needless_patches, run_probes
-from kvpatch.check.verdict import severities_near, severity_of
+from kvpatch.check.verdict import patches_near, severity_of
 from kvpatch.pins import Tier
 from kvpatch.series import Severity, all_names, read_series
 from kvpatch.target import find_target
@@ -17,7 +17,7 @@ def test_the_probes_tell_stock_from_patched(tree, monkeypatch):
     patched = run_probes(find_target(tree), PROBES)
     assert [f for f in patched if f.result is Result.UNKNOWN] == []
     if pin.tier is Tier.FIXES:  # The `patches` stage sees each fail on stock.
-        severities = severities_near(pin)
+        severities = patches_near(pin)
         for finding in patched:
             worst = severity_of(finding.probe, severities) is Severity.WRONG_OUTPUT
             if worst or names >= set(finding.probe.patches):

@@ -98,9 +98,7 @@ def second_round(rows: Sequence[Row], has_resume_policy: bool) -> list[Variant]:
         wins = row.prefill_tokens * (1 + WORTHWHILE) < chosen.prefill_tokens
         if wins and row.variant.dense:
             variants.append(Variant(True, dense=True))
-            variants += [
-                Variant(patched, unit, dense=True) for patched in (True, False)
-            ]
+            variants += [Variant(side, unit, dense=True) for side in (True, False)]
         elif wins and has_resume_policy:
             variants.append(Variant(True, fixed_policy=True))
     tried = {row.variant for row in rows}

@@ -1,9 +1,10 @@
 """The `advise` command: from its arguments to a job, and from the findings to text."""
 
 import os
+import re
 import shutil
 import tempfile
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -13,8 +14,9 @@ from typing import Any
 from kvpatch import interpreter
 from kvpatch.advise import description, overlays, start_up, wording
 from kvpatch.advise.job import Job, Model
-from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.report import Report, about, command_for, title
+from kvpatch.command import PIN_FROM_VERSION, TARGET, Command, separated, whole_number
+from kvpatch.errors import Exit, UsageError, note
+from kvpatch.report import Report, command_for
 from kvpatch.target import find_target
 from kvpatch.traffic import log_lines, options
 from kvpatch.traffic.files import BadInput, numbered_lines
@@ -26,6 +28,61 @@ _ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+_PREFIXES = " kmgt"
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
+
+
+def _bytes(text: str) -> int:
+    """As `vllm serve` reads sizes: 40G is 40 GiB, and 40g is 40 GB."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        raise ArgumentTypeError(f"`{text}` is not a size such as 40GiB")
+    prefix, suffix = match[2] or " ", (match[3] or "").lower()
+    base = 1024 if suffix == "ib" or (not suffix and prefix.isupper()) else 1000
+    return max(int(float(match[1]) * base ** _PREFIXES.index(prefix.lower())), 1)
+
+
+def _tokens(text: str) -> int:
+    """vLLM's log groups the digits with commas."""
+    digits = text.replace(",", "") if re.fullmatch(r"\d+(,\d{3})+", text) else text
+    return whole_number(1, 1 << 40)(digits)
+
+
+def declare(parser: Command) -> None:
+    command = parser.add("advise", advise)
+    command.pin(PIN_FROM_VERSION)
+    command.usage = "%(prog)s [MODEL] [options] [-- flags of vllm serve]"
+    command.set_defaults(serve_flags=[])
+    add = command.value
+    text = "a folder, a config.json or a name on the hub; no weights are read"
+    add("model", "MODEL", text, nargs="?")
+    add(
+        "--layout",
+        "LINE|LOG",
+        "the `KV cache layout:` line that a patched server logs, or a file that "
+        "holds it; MODEL then gives only the tokenizer. `model` builds it from MODEL "
+        "(default: the line in --trace, if that has one, and else `model`)",
+    )
+    text = "whose attention backends to assume: an H100's or a CPU's"
+    add("--device", "gpu|cpu", text, choices=("gpu", "cpu"), default="gpu")
+    pool = command.add_mutually_exclusive_group().add_argument
+    text = "the pool on a GPU, as 40GiB: the log's `Available KV cache memory`"
+    pool("--kv-cache-memory", type=_bytes, metavar="SIZE", help=text)
+    text = "the pool in tokens: the log's `GPU KV cache size`"
+    pool("--kv-cache-tokens", type=_tokens, metavar="N", help=text)
+    command.flag("--fresh-pool", "start as a new server does, not with a full pool")
+    text = "the units to try (default: from 16 up, those that divide every block)"
+    add("--units", "N,N", text, separated(whole_number(1)))
+    add("--vllm", "PATH", TARGET, Path)
+    command.python()
+    add(
+        "--trace",
+        "FILE",
+        "vLLM's request log; or JSON: OpenAI's or Anthropic's requests, LiteLLM's "
+        "log, ShareGPT, token ids, Mooncake's format or sessions; may be compressed "
+        "(default: built-in traffic)",
+    )
+    options.add_flags(command)
 
 
 @contextmanager
@@ -42,7 +99,7 @@ def named_model(name: str | None, flags: list[str], device: str) -> Iterator[Mod
         return
     is_path = name and (name.startswith((".", "/", "~")) or name.endswith(".json"))
     if name and is_path and not os.path.isdir(name):
-        raise KvpatchError(Exit.USAGE, f"{name}: there is no such folder or config")
+        raise UsageError(f"{name}: there is no such folder or config")
     yield Model(name, flags, device)
 
 
@@ -54,6 +111,11 @@ def answers(python: str, function: str, job: Job) -> Iterator[Any]:
 
 
 def advise(args: Namespace) -> Report:
+    """Predict what the series and each unit gain on your model and traffic.
+
+    Replays the traffic through vLLM's real scheduler, stock and patched, with no GPU or
+    weights, and changes nothing. Ends with the best row, and its trade.
+    """
     with named_model(args.model, args.serve_flags, args.device) as model:
         job = _with_layout(_job(args, model), args.layout)
         target = find_target(args.vllm, args.python)
@@ -62,11 +124,11 @@ def advise(args: Namespace) -> Report:
             job, root=str(target.root), overlays={False: stock, True: patched}
         )
         note(f"loading vLLM twice, stock and patched, with {target.python}")
-        found = _last(answers(target.python, "kvpatch.advise.study.advise", job))
-    fields = about(target) | {"pin": pin.version, "model": args.model} | found
+        found = _last(answers(target.python, "kvpatch.advise.study:advise", job))
+    fields = target.fields() | {"pin": pin.version, "model": args.model} | found
     same_vllm = Namespace(path=args.vllm, python=args.python, pin=args.pin)
     apply = command_for(same_vllm, "apply") if patched else None
-    lines = [title(target), *wording.lines(found, apply)]
+    lines = [target.title(), *wording.lines(found, apply)]
     return Report(lines, fields, found.get("exit_code", Exit.OK))
 
 
@@ -75,7 +137,7 @@ def _job(args: Namespace, model: Model) -> Job:
         problem = "there is no such file"
         if os.path.exists(args.trace):
             problem = "give a file, not a folder or a pipe: a trace is read twice"
-        raise KvpatchError(Exit.USAGE, f"--trace {args.trace}: {problem}")
+        raise UsageError(f"--trace {args.trace}: {problem}")
     return Job(
         "",
         model,
@@ -110,7 +172,7 @@ def _with_layout(job: Job, layout: str | None) -> Job:
         described = description.load(str(layout))
     if not (described or model.name):
         message = "give a MODEL, a --layout, or a --trace that a patched server logged"
-        raise KvpatchError(Exit.USAGE, message)
+        raise UsageError(message)
     # The pool's tokens are counted for this length. A later flag overrides it.
     flags, length = model.flags, logged.settings.get("max_model_len")
     if length and not (described and "max_model_len" in described.given):

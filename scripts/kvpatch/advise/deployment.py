@@ -9,12 +9,12 @@ from kvpatch.advise import gpu, model
 from kvpatch.advise.choice import RETENTION_VARIABLE
 from kvpatch.advise.description import Description
 from kvpatch.advise.job import Model
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import KvpatchError, Unsupported, UsageError
 from kvpatch.sim import Group, Layout, Simulator, min_blocks, startup, traits
 from kvpatch.sim.capabilities import cache_utils, vllm
 from kvpatch.sim.config import changed, make_config
 from kvpatch.sim.connectors import cpu_offload
-from kvpatch.sim.layers import groups_of, specs_in
+from kvpatch.sim.layers import groups_of, kind_of, specs_in
 from kvpatch.traffic.flags import inspect_classes_here
 from kvpatch.traffic.front_end import one_line
 
@@ -22,16 +22,6 @@ _ENDLESS_BYTES = 1 << 60
 _ENDLESS_BLOCKS = 1 << 30
 _NO_UNIT = 1 << 30
 """A --mamba-block-size that no unit equals, and so keeps Mamba's page."""
-# The name of a manager, or of a spec where that is also the policy -> the kind of
-# group, and the parameter that is its window.
-_KINDS = {
-    "FullAttention": ("full", ""),
-    "MLAAttention": ("mla", ""),
-    "SlidingWindow": ("swa", "sliding_window"),
-    "DFlashSlidingWindow": ("dflash", "sliding_window"),
-    "ChunkedLocalAttention": ("chunked", "attention_chunk_size"),
-    "Mamba": ("mamba", ""),
-}
 REFUSALS = ValueError, AssertionError, NotImplementedError
 """How vLLM declines to start."""
 
@@ -67,10 +57,9 @@ class Shape:
 
 
 def _unbuildable(what: Model, error: Exception) -> KvpatchError:
-    return KvpatchError(
-        Exit.UNSUPPORTED,
+    return Unsupported(
         f"vLLM can't build {what.name} here ({one_line(error)}): start a "
-        "patched server once, and give its log to `kvpatch advise --layout`",
+        "patched server once, and give its log to `kvpatch advise --layout`"
     )
 
 
@@ -81,7 +70,7 @@ def _take_retention_variable() -> int | None:
         return int(text) if text else None
     except ValueError:
         message = f"{RETENTION_VARIABLE} is {text!r}: give a whole number, or unset it"
-        raise KvpatchError(Exit.USAGE, message) from None
+        raise UsageError(message) from None
 
 
 def _with_flags(described: Description, args: Namespace) -> Layout:
@@ -110,7 +99,7 @@ class Deployment:
             if failures:
                 raise _unbuildable(what, failures[0]) from None
             message = f"vLLM refuses {what.name} with these flags: {one_line(error)}"
-            raise KvpatchError(Exit.USAGE, message) from None
+            raise UsageError(message) from None
         try:
             model.build_layers(self.config, on_gpu=what.device == "gpu")
             self.layout = self._describe(self._plan(None).cache.kv_cache_groups)
@@ -183,9 +172,8 @@ class Deployment:
         tier = {}
         if tier_blocks and self.config:
             workers = self.args.tensor_parallel_size
-            tier = cpu_offload(
-                cpu_bytes_to_use=tier_blocks * self._block_bytes() * workers
-            )
+            size = tier_blocks * self._block_bytes() * workers
+            tier = cpu_offload(cpu_bytes_to_use=size)
         elif tier_blocks:
             tier = cpu_offload(tier_blocks)
         groups = self._groups(layout)
@@ -226,10 +214,9 @@ class Deployment:
 
     def shape(self) -> Shape:
         if self.config and not _is_plain_decoder(self.config.model_config):
-            raise KvpatchError(
-                Exit.UNSUPPORTED,
+            raise Unsupported(
                 "advise replays models that generate a token at a time, and not "
-                "pooling, diffusion or encoder-decoder models",
+                "pooling, diffusion or encoder-decoder models"
             )
         layout = replace(self.layout, unit=None)
         small = self.simulator(replace(layout, num_blocks=2))
@@ -269,12 +256,11 @@ class Deployment:
         args = self.args
         device = f"an {gpu.NAME}" if self._what.device == "gpu" else "this CPU"
         backends = ", ".join(b.get_name() for b in model.backends(self.config))
-        notes = [
-            (
-                f"Assumed: {device}, where vLLM picks {backends}. Another backend may "
-                "have other block sizes; --layout with a patched server's log is exact."
-            )
-        ]
+        assumed = (
+            f"Assumed: {device}, where vLLM picks {backends}. Another backend may "
+            "have other block sizes; --layout with a patched server's log is exact."
+        )
+        notes = [assumed]
         if self.config.scheduler_config.scheduler_cls:
             notes.append("vLLM's plain scheduler stands in for this deployment's own.")
         if args.pipeline_parallel_size > 1:
@@ -299,9 +285,7 @@ def _group(planned: Any) -> Group:
         name, policy = planned.manager_cls.__name__, planned.manager_config.params
     else:
         name, policy = type(spec).__name__, spec
-    kind, window = _KINDS.get(
-        name.removesuffix("Manager").removesuffix("Spec"), (name, "")
-    )
+    kind, window = kind_of(name)
     if kind == "full" and "MLA" in type(spec).__name__:
         kind = "mla"
     named: Any = kind  # Any other manager goes by its class's name.

@@ -6,7 +6,7 @@ full block=832; mamba block=832 count=3; blocks=12345 unit=16
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -67,20 +67,15 @@ def is_inline(argument: str) -> bool:
 
 def load(argument: str, dense: bool = False) -> Description:
     """Read a description, a file that holds one, or an engine's log."""
-    source = "--layout" if is_inline(argument) else argument
-
-    def lines() -> Iterable[tuple[int, str]]:
-        if source == argument:
-            return numbered_lines(Path(argument))
-        return enumerate(argument.splitlines(), 1)
-
-    logged = start_up.read(lines())
-    first = list(itertools.islice(lines(), _MAX_LINES))
-    if (
-        logged.layout
-        or logged.settings
-        or any(re.search(r"\bINFO \d", x) for _, x in first)
-    ):
+    lines: Iterator[tuple[int, str]]
+    if is_inline(argument):
+        source, lines = "--layout", enumerate(argument.splitlines(), 1)
+    else:
+        source, lines = argument, numbered_lines(Path(argument))
+    first = list(itertools.islice(lines, _MAX_LINES))
+    logged = start_up.read(itertools.chain(first, lines))
+    is_log = any(re.search(r"\bINFO \d", line) for _, line in first)
+    if is_log or logged.layout or logged.settings:
         return of_start_up(source, logged, dense)
     return parse(source, first, dense)
 

@@ -47,7 +47,7 @@ class Findings:
 
     def fields(self) -> Fields:
         workload, shape, pools = self._workload, self._shape, self._pools
-        rows = self.rows()
+        rows, trace = self.rows(), self._traffic
         return {
             "layout": description.groups_text(shape.layout.groups),
             "max_model_len": shape.layout.max_model_len,
@@ -75,12 +75,7 @@ class Findings:
                 for (room, variant), outcome in self.outcomes.items()
                 if outcome and room != pools.users_room
             ],
-            "notes": [
-                *self._job.notes,
-                *shape.notes,
-                *pools.notes,
-                *self._traffic.notes,
-            ],
+            "notes": [*self._job.notes, *shape.notes, *pools.notes, *trace.notes],
         }
 
     def _server(self, rows: list[Row]) -> Fields:

@@ -113,10 +113,8 @@ def _invent_kernels() -> None:
             return lambda function: function
         return register(op, *args, **kwargs)
 
-    namespace.__getattr__, torch.library.register_fake = (
-        find_or_invent,
-        register_if_real,
-    )
+    namespace.__getattr__ = find_or_invent
+    torch.library.register_fake = register_if_real
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The target's files as stock has them, and as the series would leave them."""
 
 from kvpatch.contents import Files, read_file
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Conflict
 from kvpatch.files import locked
 from kvpatch.installer.install import Install
 from kvpatch.installer.sandbox import sandbox
@@ -23,19 +23,17 @@ def stock_and_patched(
         series = require_series(pin)
         # An install may hold another series, which only its record can undo.
         originals = {p: install.original(p) for p in install.ours} if install else {}
-        with sandbox(pin, series) as box:
+        with sandbox(pin) as box:
             paths = {*box.paths(*series, code_only=True), *originals}
             now = {path: read_file(target.root / path) for path in sorted(paths)}
-            start = box.store(now | originals)
-            plan = survey(box, start, series, checkout=False)
+            plan = survey(box, box.store(now | originals), series, checkout=False)
             for verdict in plan.having(State.CONFLICTING):
-                raise KvpatchError(
-                    Exit.CONFLICT,
+                raise Conflict(
                     f"{verdict.patch.name} {verdict.detail} in {target.root}: "
-                    f"run this on vLLM {pin.version} as released",
+                    f"run this on vLLM {pin.version} as released"
                 )
-            stock = originals | box.changes(start, plan.bare)
-            patched = originals | box.changes(start, plan.verdicts[-1].tree)
+            stock = originals | box.changes(plan.start, plan.bare)
+            patched = originals | box.changes(plan.start, plan.end)
 
     def overlay(files: Files) -> Overlay:
         differing = {path: file for path, file in files.items() if file != now[path]}

@@ -9,7 +9,7 @@ from kvpatch.advise.deployment import Shape
 from kvpatch.advise.description import MAX_BLOCKS
 from kvpatch.advise.job import Job
 from kvpatch.advise.trials import Trial
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import UsageError
 from kvpatch.sim import Layout
 from kvpatch.traffic import replay
 from kvpatch.traffic.trace import Trace
@@ -35,7 +35,7 @@ def given_blocks(job: Job, shape: Shape) -> int | None:
     """Stop where vLLM would not start with the pool that the user gave."""
     if job.memory and not shape.block_bytes:
         problem = "--kv-cache-memory needs block_bytes=N in the layout"
-        raise KvpatchError(Exit.USAGE, f"{problem}: add it, or give --kv-cache-tokens")
+        raise UsageError(f"{problem}: add it, or give --kv-cache-tokens")
     if job.memory and shape.block_bytes:
         found = job.memory // shape.block_bytes
     elif shape.blocks and not job.tokens:
@@ -45,11 +45,10 @@ def given_blocks(job: Job, shape: Shape) -> int | None:
     else:
         return None
     if not _starts(shape, found):
-        raise KvpatchError(
-            Exit.USAGE,
+        raise UsageError(
             f"one request of {shape.layout.max_model_len:,} tokens needs a pool of "
             f"{shape.size_of(shape.min_blocks)}: give a larger one, or a smaller "
-            "--max-model-len after --",
+            "--max-model-len after --"
         )
     return found
 

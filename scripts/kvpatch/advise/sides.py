@@ -1,12 +1,9 @@
 """The target's vLLM as stock and as patched, each in a process, and their replays."""
 
-import importlib
 import queue
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from tqdm import tqdm
 
@@ -15,14 +12,11 @@ from kvpatch.advise.deployment import Shape
 from kvpatch.advise.job import Job
 from kvpatch.advise.trials import Outcome, Trial
 from kvpatch.errors import KvpatchError, note
-from kvpatch.side import Side
+from kvpatch.report import counted
+from kvpatch.side import Side, preload
 from kvpatch.sim import Layout
 from kvpatch.traffic import trace
 from kvpatch.traffic.calls import Workload
-
-# Most of the cost of importing vLLM, which the sides can then share.
-_LIBRARIES = ("torch._dynamo", "torch._inductor.compile_fx", "openai", "fastapi")
-_LIBRARIES_OF_MODELS = ("transformers.modeling_utils", "transformers.processing_utils")
 
 
 class Sides:
@@ -30,19 +24,12 @@ class Sides:
 
     def __init__(self, job: Job) -> None:
         sys.dont_write_bytecode |= sys.pycache_prefix is None  # No install changes.
-        for name in (*_LIBRARIES, *_LIBRARIES_OF_MODELS):
-            with suppress(ImportError):  # A miss costs only time.
-                importlib.import_module(name)
+        preload()
         self._job = job
         self._sides = {False: Side(), True: Side()}
-        imports, sources, builds = {}, {}, {}
-        for patched, side in self._sides.items():
-            where = job.root, job.overlays[patched], job.model.device
-            imports[patched] = side.submit(trials.import_vllm, *where)
-            sources[patched] = side.submit(trials.read_flags, job.model, patched)
-            builds[patched] = side.submit(trials.build, job.model)
-        imports[True].result()
-        self._source = sources[True].result()
+        builds = {
+            p: side.submit(trials.start, job, p) for p, side in self._sides.items()
+        }
         self.shapes: dict[bool, Shape] = {True: builds[True].result()}
         self.stocks_refusal: str | None = None
         try:
@@ -54,27 +41,23 @@ class Sides:
         note(f"reading {path}")
         most = self.shapes[True].length_limit
         options = replace(self._job.trace_options, max_model_len=most)
-        arguments = Path(path), options, self._source
-        return self._sides[True].submit(trace.load, *arguments).result()
+        return self._sides[True].call(trials.read_trace, self._job, options)
 
     def smallest_pool(self, patched: bool, layout: Layout) -> int:
-        return self._sides[patched].submit(trials.smallest_pool, layout).result()
+        return self._sides[patched].call(trials.smallest_pool, layout)
 
     def replay(
         self, workload: Workload, wanted: Collection[Trial]
     ) -> Iterator[tuple[Trial, Outcome]]:
         """Yield each outcome as soon as it is known."""
         left, size = len(wanted), len(workload.calls)
-        note(f"replaying {size:,} requests, {left} time{'s' * (left > 1)}")
+        note(f"replaying {size:,} requests, {counted(left, 'time')}")
         futures = [
-            side.submit(
-                trials.run_all, workload, [t for t in wanted if t.patched == patched]
-            )
-            for patched, side in self._sides.items()
+            side.submit(trials.run_all, workload, [t for t in wanted if t.patched == p])
+            for p, side in self._sides.items()
         ]
-        with tqdm(
-            total=left * size, unit=" requests", leave=False, disable=None
-        ) as bar:
+        bar = tqdm(total=left * size, unit=" requests", leave=False, disable=None)
+        with bar:
             while left:
                 try:
                     event = trials.events.get(timeout=0.5)

@@ -10,7 +10,7 @@ from kvpatch.advise.job import Job
 from kvpatch.advise.pool import Pools, Room
 from kvpatch.advise.sides import Sides
 from kvpatch.advise.trials import Outcome, Trial
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import UsageError
 from kvpatch.traffic import synthetic
 from kvpatch.traffic.trace import Trace
 
@@ -32,10 +32,9 @@ def _built_in() -> Trace:
 class Study:
     def __init__(self, job: Job, sides: Sides) -> None:
         if not sides.shapes[True].layout.prefix_caching:
-            raise KvpatchError(
-                Exit.USAGE,
+            raise UsageError(
                 "prefix caching is off for this model and these flags, so nothing can "
-                "hit: add --enable-prefix-caching after --",
+                "hit: add --enable-prefix-caching after --"
             )
         self._job, self._sides = job, sides
         self._traffic = sides.read(job.trace) if job.trace else _built_in()
@@ -50,7 +49,7 @@ class Study:
             found.outcomes[own[0], Variant(False)] = Outcome(refusal=refusal)
         yield from self._replay(own, choice.first_round(shape.layout, self._job.units))
         if refusal := found.refusals().get(Variant(True)):
-            raise KvpatchError(Exit.USAGE, f"vLLM can't serve this: {refusal}")
+            raise UsageError(f"vLLM can't serve this: {refusal}")
         more = choice.second_round(found.rows(), shape.has_resume_policy)
         yield from self._replay(own, more)
         found.is_decided = True

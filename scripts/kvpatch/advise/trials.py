@@ -2,20 +2,21 @@
 
 import gc
 import os
-from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kvpatch import side
 from kvpatch.advise import gpu
 from kvpatch.advise.deployment import REFUSALS, Deployment, Shape
-from kvpatch.advise.job import Model
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.advise.job import Job
+from kvpatch.errors import UsageError
 from kvpatch.sim import Layout
-from kvpatch.traffic import replay
+from kvpatch.traffic import replay, trace
 from kvpatch.traffic.calls import Workload
 from kvpatch.traffic.flags import parse_flags
 from kvpatch.traffic.front_end import one_line
+from kvpatch.traffic.options import Options
 from kvpatch.traffic.tokenizing import Source
 
 _PYTHONS_THRESHOLD = 700
@@ -44,7 +45,6 @@ class Outcome:
 
 
 # A side serves one model, and its forks inherit what it has built.
-_args: Namespace
 _deployment: Deployment
 
 
@@ -58,21 +58,27 @@ def import_vllm(root: str, overlay: side.Overlay, device: str) -> None:
         gpu.install()
 
 
-def read_flags(what: Model, strict: bool) -> Source | None:
-    global _args
-    _args = parse_flags(what.name or "none", what.flags, strict)
-    name, served = what.name or _args.tokenizer, _args.served_model_name or ()
-    return Source(name, tuple(what.flags), tuple(served)) if name else None
+def deploy(job: Job, patched: bool) -> Deployment:
+    """Stock passes over the flags that the series adds."""
+    what = job.model
+    import_vllm(job.root, job.overlays.get(patched, {}), what.device)
+    return Deployment(what, parse_flags(what.name or "none", what.flags, patched))
 
 
-def build(what: Model) -> Shape:
+def start(job: Job, patched: bool) -> Shape:
     global _deployment
-    _deployment = Deployment(what, _args)
+    _deployment = deploy(job, patched)
     try:
         return _deployment.shape()
     except REFUSALS as error:
-        message = f"vLLM would not start: {one_line(error)}"
-        raise KvpatchError(Exit.USAGE, message) from None
+        raise UsageError(f"vLLM would not start: {one_line(error)}") from None
+
+
+def read_trace(job: Job, options: Options) -> trace.Trace:
+    what, args = job.model, _deployment.args
+    name, served = what.name or args.tokenizer, args.served_model_name or ()
+    source = Source(name, tuple(what.flags), tuple(served)) if name else None
+    return trace.load(Path(str(job.trace)), options, source)
 
 
 def smallest_pool(layout: Layout) -> int:

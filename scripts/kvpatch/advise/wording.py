@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from kvpatch.report import columns
+from kvpatch.report import columns, counted
 
 Fields = dict[str, Any]
 _WIDTH = 88
@@ -20,8 +20,8 @@ def lines(found: Fields, apply: str | None) -> list[str]:
     if pool["block_bytes"]:
         sizes.append(f"{pool['blocks'] * pool['block_bytes'] / (1 << 30):,.2f} GiB")
     start = "full" if pool["starts_full"] else "empty"
-    sent = _counted(traffic["requests"], "request")
-    sent += f" in {_counted(traffic['conversations'], 'conversation')}"
+    sent = counted(traffic["requests"], "request")
+    sent += f" in {counted(traffic['conversations'], 'conversation')}"
     text = [
         f"Layout:  {found['layout']}",
         f"Pool:    {', '.join(sizes)}; it starts {start}",
@@ -46,10 +46,6 @@ def lines(found: Fields, apply: str | None) -> list[str]:
     return text
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _bullets(remarks: Sequence[str]) -> list[str]:
     wrap = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False).wrap
     return [line for remark in remarks for line in wrap(remark)]
@@ -60,7 +56,7 @@ def _server(server: Fields | None) -> list[str]:
         return []
     logged, predicted = server["hit_rate"], server["predicted"]
     ours = " and ".join(f"{rate:.1%} for `{name}`" for name, rate in predicted.items())
-    over = _counted(server["requests"], "request")
+    over = counted(server["requests"], "request")
     text = [
         f"Hits:    {logged:.1%} of the tokens of {over} in the log; predicted {ours}"
     ]

@@ -4,19 +4,49 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from kvpatch.advise.commands import named_model
 from kvpatch.check import cures, model, scheduler, verdict
 from kvpatch.check.probes.registry import Probe, Result
-from kvpatch.check.run import Finding, run_probes, select_probes
-from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.report import Report, about, columns, title
-from kvpatch.series import Patch, Severity
+from kvpatch.check.run import TIMEOUT_SECONDS, Finding, run_probes, select_probes
+from kvpatch.command import Command
+from kvpatch.errors import Exit, UsageError, note
+from kvpatch.report import Report, columns
+from kvpatch.series import Severity
 from kvpatch.target import Target, find_target
 
 
+def declare(parser: Command) -> None:
+    command = parser.add("check", check)
+    command.target()
+    command.names("--only", "only this probe, or the probes of this patch")
+    text = "give up after this long"
+    command.value("--timeout", "SECONDS", text, float, default=TIMEOUT_SECONDS)
+    command.usage = "%(prog)s [PATH | MODEL] [options] [-- flags of vllm serve]"
+    command.set_defaults(serve_flags=None)
+    command.value(
+        "--vllm",
+        "PATH",
+        "the PATH, when a MODEL stands in its place: a folder, a config.json or "
+        "a name on the hub. Faults that it can't reach with its flags are set aside",
+        Path,
+    )
+    command.value(
+        "--scheduler-cls",
+        "MODULE.CLASS",
+        "probe this scheduler, such as a platform plugin's, instead of vLLM's "
+        "(default: the one in the flags of vllm serve)",
+    )
+
+
 def check(args: Namespace) -> Report:
+    """Find which of the series' faults and features a vLLM has.
+
+    Runs short probes in vLLM's interpreter, on any release or fork, with no GPU, model
+    or network. A probe that can't run says unknown.
+    """
     probes = select_probes(args.only)
     if model.is_named(args):
         return _check_model(args, probes)
@@ -27,7 +57,7 @@ def check(args: Namespace) -> Report:
 
 def _check_model(args: Namespace, probes: Sequence[Probe]) -> Report:
     if args.path is None:
-        raise KvpatchError(Exit.USAGE, "the flags of vllm serve need a MODEL before --")
+        raise UsageError("the flags of vllm serve need a MODEL before --")
     name, flags, args.path = str(args.path), args.serve_flags or [], args.vllm
     args.scheduler_cls = args.scheduler_cls or scheduler.in_flags(flags)
     # Both interpreters spend most of their time on importing vLLM, so they overlap.
@@ -60,7 +90,7 @@ def _report(
     faults = verdict.faults_in(findings)
     pin, cure, cure_lines = cures.advise(args, target, faults)
     patches = verdict.patches_near(pin)
-    harm = verdict.harm_lines(faults, verdict.severities(patches)) + cure_lines
+    harm = verdict.harm_lines(faults, patches) + cure_lines
     # A tree that defeats most probes is unlike any that the rest were written for.
     is_blind = verdict.is_blind(everything)
     if is_blind:
@@ -68,7 +98,7 @@ def _report(
         summary = [lead, *_unknown_lines(target, everything), *harm]
     else:
         summary = harm + _unknown_lines(target, findings) or ["No fault found."]
-    summary += scheduler.lines(target, args.scheduler_cls)
+    summary += filter(None, [scheduler.remark(target, args.scheduler_cls)])
 
     code = Exit.OK
     if faults:
@@ -76,8 +106,8 @@ def _report(
     elif is_blind or verdict.count_unknown(findings):
         code = Exit.UNKNOWN
     rows = _rows(findings, patches)
-    lines = [title(target), *summary]
-    fields = about(target) | {
+    lines = [target.title(), *summary]
+    fields = target.fields() | {
         "verdict": summary,
         "judged": not is_blind,
         "cure": cure,
@@ -99,16 +129,13 @@ def _set_aside(findings: Sequence[Finding], served: model.Served) -> dict[str, s
     return {p.name: need for p in reported if (need := served.missing(p))}
 
 
-def _rows(
-    findings: Sequence[Finding], patches: Mapping[str, Sequence[Patch]]
-) -> dict[str, dict[str, Any]]:
-    severities = verdict.severities(patches)
+def _rows(findings: Sequence[Finding], patches: verdict.Patches) -> dict[str, Any]:
     return {
         finding.probe.name: {
             "name": finding.probe.name,
             "kind": finding.probe.kind.value,
             "result": finding.result.value,
-            "severity": verdict.severity_of(finding.probe, severities),
+            "severity": verdict.severity_of(finding.probe, patches),
             "summary": finding.probe.summary,
             "detail": finding.detail,
             "patches": verdict.current_names(finding.probe, patches),
@@ -119,16 +146,15 @@ def _rows(
 
 def _unknown_lines(target: Target, findings: Sequence[Finding]) -> list[str]:
     shared = verdict.shared_obstacles(findings)
-    lines = []
-    for why, count in shared.items():
-        lines.append(f"{count} of {len(findings)} probes could not run: {why}")
+    failed = f"of {len(findings)} probes could not run"
+    lines = [f"{count} {failed}: {why}" for why, count in shared.items()]
     if any(map(verdict.is_missing_module, shared)):
         lines.append(
-            f"Install vLLM's dependencies for {target.python}, "
-            "or name an interpreter that has them with --python."
+            f"Install vLLM's dependencies for {target.python}, or name an interpreter "
+            f"that has them: `{target.command('check', '--python', 'EXE')}`."
         )
     if rest := verdict.count_unknown(findings) - sum(shared.values()):
-        lines.append(f"{rest} of {len(findings)} probes could not run; see below.")
+        lines.append(f"{rest} {failed}; see below.")
     return lines
 
 

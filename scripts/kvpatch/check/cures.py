@@ -4,15 +4,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from kvpatch.check.probes.registry import Probe
-from kvpatch.check.verdict import cure_options, curing
 from kvpatch.errors import KvpatchError
 from kvpatch.installer import fitting
-from kvpatch.installer.checkout import Checkout
-from kvpatch.installer.install import Install
-from kvpatch.installer.survey import State
 from kvpatch.pins import Pin, get_pin, nearest_pin
 from kvpatch.report import command_for
-from kvpatch.series import read_series
+from kvpatch.series import Patch, all_names, named, read_series
 from kvpatch.target import Target
 
 
@@ -22,7 +18,7 @@ def advise(
     """Return the tree's series, the cure if there is one, and the lines to print."""
     pin = target.own_pin() or nearest_pin(target.version())
     try:
-        tree = Checkout(target) if target.is_checkout else Install(target)
+        tree = fitting.tree_of(target)
         # The series that is applied comes first: a cure must not swap it for another.
         if recorded := tree.recorded_pin():
             pin = get_pin(recorded)
@@ -33,19 +29,30 @@ def advise(
         return pin, None, [f"No cure could be tried: {error}"] if faults else []
 
 
+def curing(series: Sequence[Patch], probe: Probe) -> list[Patch]:
+    """Of the patches that replace a name, the fixes are the cure if there are any."""
+    if not all_names(series).issuperset(probe.patches):
+        return []
+    heirs = [named(series, [name]) for name in probe.patches]
+    return [p for its in heirs for p in [h for h in its if h.kind == "fix"] or its]
+
+
 def _lines(
-    args: Namespace, tree: Install | Checkout, pin: Pin, faults: Sequence[Probe]
+    args: Namespace, tree: fitting.Tree, pin: Pin, faults: Sequence[Probe]
 ) -> tuple[str | None, list[str]]:
     series, revert = read_series(pin), command_for(args, "revert")
-    foreseen = tree.foresee(pin, series)
-    plan = foreseen or tree.survey_unpatched(pin, series)
-    misfits = {*plan.names(State.CONFLICTING)}
-    cured = []
-    for probe in cure_options(pin, faults)[0]:
-        names = {patch.name for patch in curing(series, probe)}
+    foreseen = tree.foresee(pin)
+    plan = foreseen or tree.survey_unpatched(pin)
+    misfits = plan.reasons.keys()
+    cured, features = [], set()
+    for probe in faults:
+        patches = curing(series, probe)
+        names = {patch.name for patch in patches}
         if not (plan.certain and names & misfits) and not names.issubset(plan.found):
             cured.append(probe)
-    options = cure_options(pin, cured)[1]
+            features |= {patch.name for patch in patches if patch.kind == "feature"}
+    only = ",".join(patch.name for patch in series if patch.name in features)
+    options = ["--fixes", *(["--only", only] if only else [])]
     if misfits or not foreseen or any(v.without for v in plan.verdicts):
         options.append("--what-fits")
     if pin != tree.target.own_pin():

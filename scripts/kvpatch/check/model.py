@@ -8,7 +8,7 @@ from pathlib import Path
 from kvpatch.advise.commands import answers
 from kvpatch.advise.job import Job, Model
 from kvpatch.check.probes.registry import Probe
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import KvpatchError, UsageError, note
 from kvpatch.target import Target
 
 
@@ -43,10 +43,10 @@ def is_named(args: Namespace) -> bool:
 def build(name: str, model: Model, target: Target) -> Served:
     job = Job(str(target.root), model)
     try:
-        (found,) = answers(target.python, "kvpatch.check.survey.survey", job)
+        (found,) = answers(target.python, "kvpatch.check.reach:survey", job)
+    except UsageError:
+        raise
     except KvpatchError as error:
-        if error.code is Exit.USAGE:
-            raise
         # The model may fail by one of the very faults that the probes find.
         note(f"no fault is set aside: {error}")
         return Served(name)

@@ -1,13 +1,35 @@
-"""Which of the probes' needs a deployment meets. What is in doubt counts as met."""
+"""Which of the probes' needs a deployment meets. This runs in vLLM's interpreter.
+
+What is in doubt counts as met.
+"""
 
 import os
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from kvpatch.advise.model import DRAFTERS_WITH_NO_MODEL
+from kvpatch.advise import description, trials
+from kvpatch.advise.job import Job
+from kvpatch.advise.model import DRAFTERS_WITH_NO_MODEL, layer_caches
 from kvpatch.check.probes import needs
+from kvpatch.side import Side
 from kvpatch.sim import Layout
+from kvpatch.sim.layers import spec_of
+
+
+def survey(job: Job) -> Iterator[dict[str, Any]]:
+    yield Side().call(_survey, job)
+
+
+def _survey(job: Job) -> dict[str, Any]:
+    deployment = trials.deploy(job, patched=True)
+    layout, config, args = deployment.layout, deployment.config, deployment.args
+    specs = map(spec_of, layer_caches(config).values())
+    return {
+        "layout": description.groups_text(layout.groups),
+        "met": sorted(met_by(layout, specs, config, args)),
+        "scheduler_cls": args.scheduler_cls,
+    }
 
 
 def met_by(layout: Layout, specs: Iterable[Any], config: Any, args: Any) -> set[str]:

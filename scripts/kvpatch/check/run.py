@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvpatch import interpreter
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Kind, Probe, Result
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import KvpatchError, UsageError
 from kvpatch.pins import all_pins
 from kvpatch.series import all_names, named, read_series
 from kvpatch.target import Target
@@ -40,10 +40,9 @@ def select_probes(names: Sequence[str]) -> list[Probe]:
             same |= all_names(named(series, {name} & all_names(series)))
         its = [p for p in PROBES if p.name == name or same.intersection(p.patches)]
         if not its:
-            raise KvpatchError(
-                Exit.USAGE,
+            raise UsageError(
                 f"no probe is called {name!r} or belongs to such a patch: "
-                "`kvpatch check` gives the names",
+                "`kvpatch check` gives the names"
             )
         chosen = [probe for probe in PROBES if probe in its or probe in chosen]
     return sorted(chosen, key=lambda probe: probe.kind)
@@ -59,7 +58,7 @@ def run_probes(
     env = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_")}
     replies = interpreter.answers(
         target.python,
-        "kvpatch.check.runner.run",
+        "kvpatch.check.runner:run",
         str(target.root),
         [probe.name for probe in probes],
         scheduler_cls,

@@ -1,17 +1,15 @@
 """Which scheduler class a deployment runs. A plugin's may copy `schedule()`."""
 
 import argparse
-import subprocess
 from collections.abc import Sequence
 
+from kvpatch.interpreter import evaluate
 from kvpatch.target import Target
 
-_LIST_PLUGINS = """
-import sys
-sys.path[:] = [entry for entry in sys.path if entry]
-from importlib.metadata import entry_points
-print("\\n" + ", ".join(sorted(entry_points(group="vllm.platform_plugins").names)))
-"""
+_PLUGINS = (
+    "', '.join(sorted("
+    "importlib.metadata.entry_points(group='vllm.platform_plugins').names))"
+)
 
 
 def in_flags(flags: Sequence[str]) -> str | None:
@@ -21,22 +19,16 @@ def in_flags(flags: Sequence[str]) -> str | None:
     return parser.parse_known_args(flags)[0].scheduler_cls
 
 
-def lines(target: Target, scheduler_cls: str | None) -> list[str]:
+def remark(target: Target, scheduler_cls: str | None) -> str:
     """Say which class was probed, unless vLLM's own is the only one in question."""
     if scheduler_cls:
-        return [
-            (
-                f"Probed with {scheduler_cls}. A patch can't mend code that this class "
-                "copied from vLLM's scheduler, so check again after applying."
-            )
-        ]
-    listing = subprocess.run([target.python, "-c", _LIST_PLUGINS], capture_output=True)
-    if plugins := listing.stdout.decode(errors="replace")[:-1].rpartition("\n")[2]:
-        return [
-            (
-                "Probed with vLLM's own scheduler, which a platform plugin "
-                f"({plugins}) may replace. If the server logs 'Using custom scheduler "
-                "class', give that class to --scheduler-cls."
-            )
-        ]
-    return []
+        return (
+            f"Probed with {scheduler_cls}. A patch can't mend code that this class "
+            "copied from vLLM's scheduler, so check again after applying."
+        )
+    plugins = evaluate(target.python, "importlib.metadata", _PLUGINS)
+    return plugins and (
+        f"Probed with vLLM's own scheduler, which a platform plugin ({plugins}) may "
+        "replace. If the server logs 'Using custom scheduler class', give that class "
+        "to --scheduler-cls."
+    )

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from kvpatch.check.probes.registry import Kind, Probe, Result
 from kvpatch.check.run import Finding
 from kvpatch.pins import Pin, pins_near
+from kvpatch.report import counted
 from kvpatch.series import Patch, Severity, all_names, named, read_series
 
+Patches = Mapping[str, Sequence[Patch]]
 _HARM = {
     Severity.WRONG_OUTPUT: "Wrong output, with no error",
     Severity.CRASH: "Crashes or stalls",
@@ -16,25 +18,13 @@ _HARM = {
 }
 
 
-def _worst(severities: Iterable[Severity | None]) -> Severity | None:
-    return min(filter(None, severities), key=list(Severity).index, default=None)
-
-
-def patches_near(pin: Pin) -> dict[str, list[Patch]]:
+def patches_near(pin: Pin) -> Patches:
     """Return what each patch name stands for, in the nearest release that has it."""
     every_series = map(read_series, reversed(pins_near(pin)))
     return {name: named(s, [name]) for s in every_series for name in all_names(s)}
 
 
-def severities(patches: Mapping[str, Sequence[Patch]]) -> dict[str, Severity | None]:
-    return {name: _worst(p.severity for p in its) for name, its in patches.items()}
-
-
-def severities_near(pin: Pin) -> dict[str, Severity | None]:
-    return severities(patches_near(pin))
-
-
-def current_names(probe: Probe, patches: Mapping[str, Sequence[Patch]]) -> list[str]:
+def current_names(probe: Probe, patches: Patches) -> list[str]:
     """Return the probe's patches, with a name that is gone replaced by its heirs'."""
     names = []
     for name in probe.patches:
@@ -42,10 +32,9 @@ def current_names(probe: Probe, patches: Mapping[str, Sequence[Patch]]) -> list[
     return list(dict.fromkeys(names))
 
 
-def severity_of(
-    probe: Probe, severities: Mapping[str, Severity | None]
-) -> Severity | None:
-    return probe.severity or _worst(map(severities.get, probe.patches))
+def severity_of(probe: Probe, patches: Patches) -> Severity | None:
+    its = [patch for name in probe.patches for patch in patches.get(name, ())]
+    return probe.severity or (min(its, key=Patch.rank).severity if its else None)
 
 
 def count_unknown(findings: Iterable[Finding]) -> int:
@@ -62,37 +51,18 @@ def faults_in(findings: Iterable[Finding]) -> list[Probe]:
     return [probe for probe in present if probe.kind is Kind.FAULT]
 
 
-def harm_lines(
-    faults: Sequence[Probe], severities: Mapping[str, Severity | None]
-) -> list[str]:
+def harm_lines(faults: Sequence[Probe], patches: Patches) -> list[str]:
     """Count the faults by severity, the worst first, and name the worst."""
     groups: dict[str, list[str]] = {harm: [] for harm in (*_HARM.values(), "Other")}
     for probe in faults:
-        harm = _HARM.get(severity_of(probe, severities) or Severity.FEATURE, "Other")
+        harm = _HARM.get(severity_of(probe, patches) or Severity.FEATURE, "Other")
         groups[harm].append(probe.name)
     lines: list[str] = []
     for harm, names in groups.items():
         if names:
-            count = f"{len(names)} fault{'s' * (len(names) > 1)}"
-            lines.append(
-                f"{harm}: {count}" + ("" if lines else f" ({', '.join(names)})")
-            )
+            worst = "" if lines else f" ({', '.join(names)})"
+            lines.append(f"{harm}: {counted(len(names), 'fault')}{worst}")
     return lines
-
-
-def curing(series: Sequence[Patch], probe: Probe) -> list[Patch]:
-    """Of the patches that replace a name, the fixes are the cure if there are any."""
-    heirs = [named(series, [name]) for name in probe.patches]
-    return [p for its in heirs for p in [h for h in its if h.kind == "fix"] or its]
-
-
-def cure_options(pin: Pin, faults: Sequence[Probe]) -> tuple[list[Probe], list[str]]:
-    """Return the faults that the pin's series cures, and the options for `apply`."""
-    series = read_series(pin)
-    cured = [probe for probe in faults if all_names(series) >= set(probe.patches)]
-    patches = [patch for probe in cured for patch in curing(series, probe)]
-    features = ",".join(p.name for p in series if p in patches and p.kind == "feature")
-    return cured, ["--fixes", *(["--only", features] if features else [])]
 
 
 def shared_obstacles(findings: Iterable[Finding]) -> dict[str, int]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpatch.contents import Files, changed_files, files_at, read_file, stage
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import Conflict, UsageError, note
 from kvpatch.files import replace_file
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
 from kvpatch.installer.record import dump_record, load_record, text
@@ -55,9 +55,8 @@ class Branch:
         """Undo a move that was cut short, then insist on a clean checkout."""
         self.git.refuse_operation()
         if (lock := self.index.with_suffix(".lock")).exists():
-            raise KvpatchError(
-                Exit.CONFLICT,
-                f"{lock} exists: wait for the other git, or delete it if none runs",
+            raise Conflict(
+                f"{lock} exists: wait for the other git, or delete it if none runs"
             )
         half_moved = self._half_moved()
         if (self.record.moving or self.interrupted) and not dry_run:
@@ -93,18 +92,16 @@ class Branch:
         if not paths:
             return
         for path in self._hidden_edits(sorted(set(paths) - set(self._half_moved()))):
-            raise KvpatchError(
-                Exit.CONFLICT,
+            raise Conflict(
                 f"{self.root} has an edit that git is told to overlook: run `git "
                 f"update-index --no-skip-worktree {path} && git update-index "
-                f"--no-assume-unchanged {path}`, then commit or stash it",
+                f"--no-assume-unchanged {path}`, then commit or stash it"
             )
         tracked = self.git("ls-tree", "-z", "--name-only", self.head, "--", *paths)
         for path in sorted(set(paths) - {*tracked.split("\0"), *self._half_moved()}):
             if os.path.lexists(self.root / path):
-                raise KvpatchError(
-                    Exit.CONFLICT,
-                    f"the untracked file {self.root / path} is in the way: move it",
+                raise Conflict(
+                    f"the untracked file {self.root / path} is in the way: move it"
                 )
         require_writable([self.folder, self.staging, *(self.root / p for p in paths)])
 
@@ -117,9 +114,8 @@ class Branch:
     def _require_identity(self) -> str:
         if identity := self._identity():
             return identity
-        raise KvpatchError(
-            Exit.USAGE,
-            "this needs your name: set user.name and user.email with `git config`",
+        raise UsageError(
+            "this needs your name: set user.name and user.email with `git config`"
         )
 
     def _commit(

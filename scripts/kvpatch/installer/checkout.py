@@ -2,21 +2,23 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from argparse import Namespace
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 
 from kvpatch.contents import Files, changed_files, files_at, read_file
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Conflict, KvpatchError
 from kvpatch.files import replace_file
 from kvpatch.git import AUTHOR_EMAIL
 from kvpatch.installer.branch import Branch
 from kvpatch.installer.drift import Drift
-from kvpatch.installer.outcome import Outcome
 from kvpatch.installer.sandbox import Sandbox, sandbox
-from kvpatch.installer.survey import Misfit, State, Survey, refuse_needed, survey
+from kvpatch.installer.survey import Misfit, Outcome, State, Survey, survey
 from kvpatch.installer.swap import require_writable
 from kvpatch.pins import Pin
-from kvpatch.series import Patch, untagged
+from kvpatch.series import Patch, read_series, untagged
+
+_ASSISTED = "Assisted-by: an AI model"
 
 
 class Checkout(Branch):
@@ -36,94 +38,90 @@ class Checkout(Branch):
                 return pin
         return None
 
-    @contextmanager
-    def _sandbox(self, pin: Pin, series: Sequence[Patch]) -> Iterator[Sandbox]:
-        with sandbox(pin, series, self.git.path("objects")) as box:
-            yield box
+    def _sandbox(self, pin: Pin) -> AbstractContextManager[Sandbox]:
+        return sandbox(pin, self.git.path("objects"))
 
     def _store(self, box: Sandbox, commit: str, edited: Sequence[str] = ()) -> str:
         files = files_at(self.git, commit, box.paths(*box.series))
         files |= {path: read_file(self.root / path) for path in edited if path in files}
         return box.store(files)
 
-    def status(
-        self, pin: Pin, series: Sequence[Patch], wanted: Sequence[Patch]
-    ) -> Survey:
-        with self._sandbox(pin, series) as box:
-            edited = self.git.edited_files() + self._hidden_edits(box.paths(*series))
-            tree = self._store(box, self.head, edited)
-            return self._survey(box, tree, wanted)
+    def status(self, pin: Pin, wanted: Sequence[Patch]) -> Survey:
+        with self._sandbox(pin) as box:
+            hidden = self._hidden_edits(box.paths(*box.series))
+            tree = self._store(box, self.head, self.git.edited_files() + hidden)
+            return self._survey(box, wanted, tree)
 
-    def survey_unpatched(self, pin: Pin, series: Sequence[Patch]) -> Survey:
+    def survey_unpatched(self, pin: Pin) -> Survey:
         """Judge the series' code, with no merge, on the branch before any `apply`."""
         made = [f"{commit}^" for commit in self._recorded_commits().values()]
-        with self._sandbox(pin, series) as box:
+        with self._sandbox(pin) as box:
             tree = self._store(box, [*made, self.head][0])
-            return survey(box, tree, series, checkout=False)
+            return survey(box, tree, box.series, checkout=False)
 
     def _survey(
         self,
         box: Sandbox,
-        tree: str,
         wanted: Sequence[Patch],
-        drift: Drift | None = None,
+        tree: str | None = None,
+        what_fits: bool = False,
         offline: bool = False,
     ) -> Survey:
-        """A test or a page is left out if the branch lacks it, or its top folder."""
+        """Judge `tree`, or else HEAD.
+
+        A test or a page is left out if the branch lacks it, or its top folder.
+        """
         extras = [p for p in box.paths(*box.series) if not p.startswith("vllm/")]
         tops = {path.partition("/")[0] for path in extras}
         listing = self.git("ls-tree", "-r", "-z", "--name-only", self.head, "--", *tops)
         tracked = set(listing.split("\0"))
-        lacking = [path for path in extras if path not in tracked]
-        if lacking:
-            kept = {path.partition("/")[0] for path in tracked}
-            new = {path for patch in box.series for path in patch.added_files}
-            lacking = [
-                p for p in lacking if p not in new or p.split("/")[0] not in kept
-            ]
-        return survey(
-            box, tree, wanted, True, lacking=lacking, drift=drift, offline=offline
-        )
+        kept = {path.partition("/")[0] for path in tracked}
+        new = {p for x in box.series for p in x.added_files if p.split("/")[0] in kept}
+        lacking = set(extras) - tracked - new
+        drift = Drift(self.target, box.series) if what_fits else None
+        tree = tree or self._store(box, self.head)
+        return survey(box, tree, wanted, True, lacking, drift, offline)
 
-    def apply(
-        self,
-        pin: Pin,
-        series: Sequence[Patch],
-        wanted: Sequence[Patch],
-        *,
-        dry_run: bool = False,
-        signoff: bool = False,
-        what_fits: bool = False,
-    ) -> Outcome:
-        self._prepare(dry_run)
-        sign = f"Signed-off-by: {self._require_identity()}" if signoff else ""
-        with self._sandbox(pin, series) as box:
-            tree = self._store(box, self.head)
-            drift = Drift(self.target, series) if what_fits else None
-            plan = self._survey(box, tree, wanted, drift)
+    def apply(self, pin: Pin, wanted: Sequence[Patch], args: Namespace) -> Outcome:
+        self._prepare(args.dry_run)
+        sign = f"Signed-off-by: {self._require_identity()}" if args.signoff else ""
+        with self._sandbox(pin) as box:
+            plan = self._survey(box, wanted, what_fits=args.what_fits)
             if len(plan.having(State.APPLIED)) < len(wanted):
                 self._refuse_older_series(box)
-            misfits = plan.having(State.CONFLICTING)
-            if misfits and (plan.nothing_fits or not what_fits):
-                raise self._conflict(box, plan, dry_run)
-            steps = [
-                (p.message_with(sign), files) for p, files in plan.steps(box, tree)
-            ]
+            if plan.reasons and (plan.nothing_fits or not args.what_fits):
+                raise self._conflict(box, plan, args.dry_run)
+            steps = [(p.message_with(sign), files) for p, files in plan.steps(box)]
         files = sorted({path for _, changes in steps for path in changes})
         self._require_room(files)
-        if steps and not dry_run:
+        if steps and not args.dry_run:
             commits = self._commit(self.head, steps, as_project=True)
             self._move(commits[-1], dict.fromkeys(commits, pin.version))
-        new = plan.names(State.ABSENT)
-        return Outcome(
-            new,
-            plan.names(State.APPLIED),
-            files,
-            [*plan.found, *new],
-            plan.reasons,
-            plan.names(State.FIXED),
-            plan.files_left_out,
-        )
+        return plan.outcome(files)
+
+    def propose(
+        self, branch: str, pin: Pin, wanted: Sequence[Patch], signoff: bool
+    ) -> Outcome:
+        """Switch to a new branch with the user's commits, unless none is needed."""
+        self._prepare(dry_run=False)
+        user = self._require_identity()
+        trailers = [_ASSISTED, f"Signed-off-by: {user}"] if signoff else [_ASSISTED]
+        with self._sandbox(pin) as box:
+            plan = self._survey(box, wanted, what_fits=True)
+            steps = [
+                ("\n".join([p.subject, "", p.description, "", *trailers, ""]), files)
+                for p, files in plan.steps(box)
+            ]
+        for name, why in plan.reasons.items():
+            by_hand = self.target.command("apply", "--pin", pin.version, "--only", name)
+            raise Conflict(
+                f"{name} {why}: start from vLLM {pin.version}, or merge it by hand "
+                f"as `{by_hand}` says"
+            )
+        if steps:
+            tip = self._commit(self.head, steps, as_project=False)[-1]
+            self.git("switch", "--quiet", "--create", branch, tip)
+        return plan.outcome([])
 
     def _conflict(self, box: Sandbox, plan: Survey, dry_run: bool) -> KvpatchError:
         """Store what `git am -3` needs to reach the conflict, and say how to go on."""
@@ -149,23 +147,18 @@ class Checkout(Branch):
         if plan.nothing_fits and not first.detail.startswith("does not fit vllm/"):
             rest = "take its code alone with `--what-fits`"
         return Misfit(
-            Exit.CONFLICT,
-            f"{first.patch.name} {first.detail} in {self.root}: {rest}, or {by_hand}",
+            f"{first.patch.name} {first.detail} in {self.root}: {rest}, or {by_hand}"
         )
 
     def _has_older_series(self, box: Sandbox, offline: bool = False) -> bool:
-        if self._has_foreign_commits(box.series):
-            plan = self._survey(
-                box, self._store(box, self.head), box.series, offline=offline
-            )
-            if plan.having(State.CONFLICTING):
-                return True
+        is_foreign = self._has_foreign_commits(box.series)
+        if is_foreign and self._survey(box, box.series, offline=offline).reasons:
+            return True
         if not (made := self._recorded_commits()):
             return False
         ours = [patch for patch in box.series if patch.title in made]
-        then = self._survey(
-            box, self._store(box, [*made.values()][-1]), ours, offline=offline
-        )
+        tree = self._store(box, [*made.values()][-1])
+        then = self._survey(box, ours, tree, offline=offline)
         return len(then.having(State.APPLIED)) < len(made)
 
     def _has_foreign_commits(self, series: Sequence[Patch]) -> bool:
@@ -176,9 +169,8 @@ class Checkout(Branch):
         texts = {patch.title: patch.description for patch in series}
         for subject, commit in self._unreverted(self.head).items():
             if commit not in self.record.pins:
-                parents, _, body = self.git.log("%P%n%b", "-1", commit)[0].partition(
-                    "\n"
-                )
+                (entry,) = self.git.log("%P%n%b", "-1", commit)
+                parents, _, body = entry.partition("\n")
                 if parents and (subject not in texts or texts[subject] not in body):
                     return True
         return False
@@ -186,47 +178,36 @@ class Checkout(Branch):
     def _refuse_older_series(self, box: Sandbox) -> None:
         """A new text of a patch must not go on top of its old one."""
         if self._has_older_series(box):
-            raise KvpatchError(
-                Exit.CONFLICT,
+            raise Conflict(
                 f"{self.root} has the commits of another series: "
                 f"run `{self.target.command('revert')}`, "
-                "then this command again",
+                "then this command again"
             )
 
-    def foresee(self, pin: Pin, series: Sequence[Patch]) -> Survey | None:
+    def foresee(self, pin: Pin) -> Survey | None:
         """Judge as `apply --what-fits` would, offline. None if `revert` comes first."""
-        with self._sandbox(pin, series) as box:
+        with self._sandbox(pin) as box:
             if self._has_older_series(box, offline=True):
                 return None
-            tree = self._store(box, self.head)
-            return self._survey(
-                box, tree, series, Drift(self.target, series), offline=True
-            )
+            return self._survey(box, box.series, what_fits=True, offline=True)
 
-    def revert(
-        self,
-        pin: Pin,
-        series: Sequence[Patch],
-        *,
-        dry_run: bool = False,
-        only: Sequence[Patch] = (),
-    ) -> Outcome:
+    def revert(self, pin: Pin, only: Sequence[Patch], dry_run: bool) -> Outcome:
         """Drop our commits from the tip; undo those further down with new commits."""
         self._prepare(dry_run)
+        series = read_series(pin)
         chosen = {p.title: p.name for p in (only or series)}
         droppable = set(self.record.pins)
         if only:
-            with self._sandbox(pin, series) as box:
+            with self._sandbox(pin) as box:
                 self._refuse_older_series(box)
-                now = self._survey(box, self._store(box, self.head), series)
-            refuse_needed(series, now.found, only)
+                self._survey(box, series).refuse_needed(series, only)
             droppable = {c for s, c in self._recorded_commits().items() if s in chosen}
         base = self.head
         while base in droppable and not self._is_published(base):
             base = self.git("rev-parse", f"{base}^")
 
         left = self._unreverted(base)
-        with self._sandbox(pin, series) as box:
+        with self._sandbox(pin) as box:
             commits = {s: c for s, c in left.items() if s in chosen or not only}
             steps, there = self._undo(box, base, commits)
         files = {path for _, changes in steps for path in changes}
@@ -246,7 +227,7 @@ class Checkout(Branch):
         self, box: Sandbox, base: str, commits: Mapping[str, str]
     ) -> tuple[list[tuple[str, Files]], Collection[str]]:
         """Return the subject and changes of each revert, and the patches in `base`."""
-        plan = self._survey(box, self._store(box, base), box.series)
+        plan = self._survey(box, box.series, self._store(box, base))
         verdicts = {v.patch.title: v for v in plan.verdicts}
         patches: list[tuple[Patch, State | None, list[str]]] = []
         current = not self._has_foreign_commits(box.series)
@@ -272,10 +253,9 @@ class Checkout(Branch):
                 tree, patch, reverse=True, three_way=True, without=without
             )
             if attempt.tree is None and state is not State.ABSENT:
-                raise KvpatchError(
-                    Exit.CONFLICT,
+                raise Conflict(
                     f"later commits changed the lines of {patch.name} in "
-                    f"{attempt.trouble}: undo it by hand with `git revert`",
+                    f"{attempt.trouble}: undo it by hand with `git revert`"
                 )
             if attempt.tree and (changes := box.changes(tree, attempt.tree)):
                 steps.append((patch.subject, changes))

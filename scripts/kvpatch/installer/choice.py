@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import UsageError, note
 from kvpatch.pins import Pin, all_pins
 from kvpatch.series import (
     Patch,
@@ -13,14 +13,13 @@ from kvpatch.series import (
     name_of,
     named,
     read_series,
+    require_series,
 )
 
 
-def still_carried(
-    pin: Pin, series: Sequence[Patch], names: Sequence[str]
-) -> list[Patch]:
+def still_carried(pin: Pin, names: Sequence[str]) -> list[Patch]:
     """Return the patches of these names. One whose fix the release has selects none."""
-    wanted = {name_of(name) for name in names}
+    series, wanted = read_series(pin), {name_of(name) for name in names}
     if unknown := wanted - all_names(series):
         fixed = fixed_upstream(pin)
         for name in sorted(unknown & fixed.keys()):
@@ -30,14 +29,10 @@ def still_carried(
 
 
 def choose(
-    pin: Pin,
-    series: Sequence[Patch],
-    only: Sequence[str],
-    fixes: bool,
-    skip: Sequence[str],
+    pin: Pin, only: Sequence[str], fixes: bool, skip: Sequence[str]
 ) -> list[Patch]:
     """Return --only and --fixes together, less --skip and all that requires it."""
-    asked = still_carried(pin, series, only)
+    series, asked = require_series(pin), still_carried(pin, only)
     wanted = list(series)
     if only or fixes:
         every_fix = [patch for patch in series if fixes and patch.kind == "fix"]
@@ -50,15 +45,14 @@ def choose(
     out = dependents(series, [patch.name for patch in skipped])
     for patch in out:
         if patch in asked and patch not in skipped:
-            raise KvpatchError(
-                Exit.USAGE,
-                f"{patch.name} requires a patch that --skip names: drop one of the two",
+            raise UsageError(
+                f"{patch.name} requires a patch that --skip names: drop one of the two"
             )
     if too := [patch.name for patch in out if patch in wanted and patch not in skipped]:
         note(f"also skipping what requires that: {', '.join(too)}")
     chosen = [patch for patch in wanted if patch not in out]
     if wanted and not chosen:
-        raise KvpatchError(Exit.USAGE, "these options leave no patch: choose one")
+        raise UsageError("these options leave no patch: choose one")
     return chosen
 
 

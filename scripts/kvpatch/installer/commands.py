@@ -1,4 +1,4 @@
-"""What each of the installer's commands does, and its report."""
+"""The installer's commands, from their options to their reports."""
 
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -6,38 +6,80 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.command import Command
+from kvpatch.errors import Exit, UsageError, note
 from kvpatch.files import locked
 from kvpatch.installer import fitting
 from kvpatch.installer.checkout import Checkout
 from kvpatch.installer.choice import choose, still_carried
+from kvpatch.installer.fitting import Tree, better_series, choose_pin, tree_of
 from kvpatch.installer.install import Install
-from kvpatch.installer.outcome import Outcome
-from kvpatch.installer.pinning import better_series, choose_pin
-from kvpatch.installer.proposal import Proposal
-from kvpatch.installer.survey import Misfit, State
+from kvpatch.installer.survey import Misfit, Outcome, State
 from kvpatch.pins import Pin, Tier, all_pins, get_pin, nearest_pin
-from kvpatch.report import Report, about, columns, command_for, title
-from kvpatch.series import Patch, Severity, name_of, read_series, require_series
+from kvpatch.report import Report, columns, command_for, counted
+from kvpatch.series import Patch, name_of, read_series
 from kvpatch.target import Target, find_target
 
+_LISTED = (
+    *("name", "subject", "description", "upstream_status"),
+    *("kind", "severity", "requires", "replaces"),
+)
 _FOR_THE_UNIT = {"swa-fine-hits", "attention-only-match-unit"}
+_PIN_OR_BEST = (
+    "use the series for this release, or `best` for the one that brings the most "
+    "wrong-output fixes (default: from vLLM's version)"
+)
+
+
+def _add_choice(command: Command) -> None:
+    command.target()
+    command.pin(_PIN_OR_BEST)
+    command.names("--only", "only this patch and those that it requires")
+    command.flag("--fixes", "every fix, and no feature but those of --only")
+    command.names("--skip", "not this patch, nor those that require it")
+
+
+def declare(parser: Command) -> None:
+    command = parser.add("list", list_patches)
+    command.pin()
+
+    command = parser.add("apply", apply)
+    _add_choice(command)
+    command.flag("--what-fits", "leave out what conflicts, and list it by severity")
+    command.flag("--dry-run", "check everything and write nothing")
+    command.flag("--signoff", "checkout: add your Signed-off-by to each commit")
+    command.flag("--force", "install: patch files that were edited since installing")
+
+    command = parser.add("status", status)
+    _add_choice(command)
+
+    command = parser.add("revert", revert)
+    command.target()
+    command.pin(_PIN_OR_BEST)
+    command.names("--only", "only this patch, which none that stays may require")
+    command.flag("--dry-run", "check everything and write nothing")
+    command.flag("--force", "install: discard edits made to patched files")
+
+    command = parser.add("propose", propose)
+    command.value("name", "NAME", "the patch")
+    command.target()
+    command.pin("use the series for this release (default: the nearest to the fork)")
+    command.value("--branch", "BRANCH", "the new branch (default: NAME)")
+    command.flag("--signoff", "add your Signed-off-by to each commit")
 
 
 @contextmanager
-def _opened(args: Namespace) -> Iterator[tuple[Target, Install | Checkout]]:
+def _opened(args: Namespace) -> Iterator[tuple[Target, Tree]]:
     target = find_target(args.path, args.python)
     with locked(target.package):
-        yield target, Checkout(target) if target.is_checkout else Install(target)
-
-
-def _patches(pin: Pin, args: Namespace) -> tuple[list[Patch], list[Patch]]:
-    """Return the pin's series, and the part of it that the options ask for."""
-    series = require_series(pin)
-    return series, choose(pin, series, args.only, args.fixes, args.skip)
+        yield target, tree_of(target)
 
 
 def list_patches(args: Namespace) -> Report:
+    """List the patches of a pin.
+
+    Shows what each does, its severity, its upstream status and what it requires.
+    """
     pin = get_pin(args.pin)
     series = read_series(pin)
     scope = "fixes only" if pin.tier is Tier.FIXES else "fixes and features"
@@ -52,17 +94,7 @@ def list_patches(args: Namespace) -> Report:
         if patch.replaces:
             lines.append(f"    replaces: {', '.join(patch.replaces)}")
     patches = [
-        {
-            "name": patch.name,
-            "subject": patch.subject,
-            "description": patch.description,
-            "upstream_status": patch.upstream_status,
-            "kind": patch.kind,
-            "severity": patch.severity,
-            "requires": patch.requires,
-            "replaces": patch.replaces,
-            "file": str(patch.path),
-        }
+        {name: getattr(patch, name) for name in _LISTED} | {"file": str(patch.path)}
         for patch in series
     ]
     pins = [{"pin": other.version, "tier": other.tier.value} for other in all_pins()]
@@ -72,103 +104,77 @@ def list_patches(args: Namespace) -> Report:
     return Report(lines, fields | {"patches": patches})
 
 
-def _apply(
-    args: Namespace,
-    tree: Install | Checkout,
-    pin: Pin,
-    series: Sequence[Patch],
-    wanted: Sequence[Patch],
-) -> Outcome:
-    options = {"dry_run": args.dry_run, "what_fits": args.what_fits}
-    if isinstance(tree, Checkout):
-        return tree.apply(pin, series, wanted, signoff=args.signoff, **options)
-    if args.signoff:
-        raise KvpatchError(
-            Exit.USAGE,
-            f"{tree.root} is not a git checkout, so there is no commit to sign: "
-            "leave out --signoff",
-        )
-    return tree.apply(pin, series, wanted, force=args.force, **options)
-
-
 def apply(args: Namespace) -> Report:
+    """Patch an installed vLLM or a git checkout.
+
+    In an install only vllm/ changes. A checkout gets one commit a patch, with tests and
+    docs, merged three-way if it has drifted. Without --what-fits, every patch goes in
+    or nothing changes, and a second run changes nothing.
+    """
     with _opened(args) as (target, tree):
         pin = choose_pin(args, "apply", tree)
-        series, wanted = _patches(pin, args)
+        series, wanted = read_series(pin), choose(pin, args.only, args.fixes, args.skip)
         try:
-            outcome = _apply(args, tree, pin, series, wanted)
+            outcome = tree.apply(pin, wanted, args)
         except Misfit as error:
             if better := better_series(args, tree, pin):
-                raise KvpatchError(error.code, f"{error}; but the {better}") from error
+                raise Misfit(f"{error}; but the {better}") from error
             raise
-        better = None
-        if outcome.left_out:
-            better = better_series(args, type(tree)(target), pin)
-    verb = "would apply" if args.dry_run else "applied"
-    rows = [("already applied", name) for name in outcome.unchanged]
-    rows += [(verb, name) for name in outcome.changed]
-    rows += [(State.FIXED.value, name) for name in outcome.fixed_upstream]
-    rows += [
-        ("would take off" if args.dry_run else "took off", n) for n in outcome.taken_off
-    ]
+        better = better_series(args, tree_of(target), pin) if outcome.left_out else None
+    rows = _rows(
+        ("already applied", outcome.unchanged),
+        ("would apply" if args.dry_run else "applied", outcome.changed),
+        (State.FIXED.value, outcome.fixed_upstream),
+        ("would take off" if args.dry_run else "took off", outcome.taken_off),
+    )
     # --only alone adds to what is there. The other two say what is not wanted.
     choosy = args.fixes or args.skip
     there = [patch for patch in series if patch.name in outcome.in_place]
     unwanted = [patch for patch in there if choosy and patch not in wanted]
-    left_out = [patch for patch in series if patch.name in outcome.left_out]
-    left_out.sort(key=lambda patch: [*Severity, None].index(patch.severity))
+    left_out = [
+        {"name": p.name, "severity": p.severity, "detail": outcome.left_out[p.name]}
+        for p in sorted(series, key=Patch.rank)
+        if p.name in outcome.left_out
+    ]
     cured = {*outcome.in_place, *outcome.fixed_upstream}
     missing = fitting.wrong_output([p for p in series if p.name not in cured])
-    steps = _shortfall(target, pin, outcome, left_out, missing)
-    steps += [f"The {better}."] if better else []
-    steps += _next_steps(args, pin, outcome, unwanted)
-    steps += [] if args.dry_run else _unit_advice(pin, series, outcome, unwanted)
     fields = {
         "pin": pin.version,
         "applied": outcome.changed,
         "already_applied": outcome.unchanged,
         "still_applied": [patch.name for patch in unwanted],
-        "left_out": [
-            {"name": p.name, "severity": p.severity, "detail": outcome.left_out[p.name]}
-            for p in left_out
-        ],
+        "left_out": left_out,
         "fixed_upstream": outcome.fixed_upstream,
         "missing_wrong_output_fixes": missing,
         "files_left_out": outcome.files_left_out,
         "taken_off": outcome.taken_off,
     }
+    steps = _shortfall(target, pin, fields)
+    steps += [f"The {better}."] if better else []
+    steps += _next_steps(args, outcome, unwanted)
+    steps += [] if args.dry_run else _unit_advice(pin, series, outcome, unwanted)
     report = _outcome_report(target, outcome, args.dry_run, rows, fields)
     return replace(report, lines=[*report.lines, "", *steps])
 
 
-def _shortfall(
-    target: Target,
-    pin: Pin,
-    outcome: Outcome,
-    left_out: Sequence[Patch],
-    missing: Sequence[str],
-) -> list[str]:
+def _rows(*groups: tuple[str, list[str]]) -> list[tuple[str, str]]:
+    return [(label, name) for label, names in groups for name in names]
+
+
+def _shortfall(target: Target, pin: Pin, fields: dict[str, Any]) -> list[str]:
     """Say what the tree goes without, the worst first."""
     lines = []
-    if left_out:
-        rows = [
-            (
-                " ",
-                p.severity.value if p.severity else "",
-                p.name,
-                outcome.left_out[p.name],
-            )
-            for p in left_out
-        ]
+    if left_out := fields["left_out"]:
+        rows = [(" ", x["severity"] or "", x["name"], x["detail"]) for x in left_out]
         lines += ["Left out, the worst first:", *columns(rows), ""]
-    if missing:
+    if missing := fields["missing_wrong_output_fixes"]:
         lines.append(f"These fixes for wrong output are not on: {', '.join(missing)}.")
     if assumed := fitting.taken_as_fixed(target.version(), pin):
         lines.append(
             f"This vLLM is older than {pin.version}, whose series has no need of these "
             f"fixes for wrong output: {', '.join(assumed)}."
         )
-    if files := outcome.files_left_out:
+    if files := fields["files_left_out"]:
         tops = " and ".join(sorted({path.partition("/")[0] for path in files}))
         lines.append(
             f"Changes to {tops} were left out: this checkout lacks {len(files)} of "
@@ -177,12 +183,7 @@ def _shortfall(
     return lines
 
 
-def _next_steps(
-    args: Namespace,
-    pin: Pin,
-    outcome: Outcome,
-    unwanted: Sequence[Patch],
-) -> list[str]:
+def _next_steps(args: Namespace, outcome: Outcome, unwanted: list[Patch]) -> list[str]:
     steps = []
     if unwanted:
         features = all(patch.kind == "feature" for patch in unwanted)
@@ -217,28 +218,32 @@ def _unit_advice(
 
 
 def revert(args: Namespace) -> Report:
+    """Undo apply.
+
+    An install gets its exact bytes back. A checkout loses the commits that apply made
+    if they are on top and not pushed, and otherwise gains commits that revert them.
+    Your own commits always stay.
+    """
     only = args.only
     if only and args.force:
-        raise KvpatchError(
-            Exit.USAGE, "--force discards edits to every patched file: leave out --only"
+        raise UsageError(
+            "--force discards edits to every patched file: leave out --only"
         )
     with _opened(args) as (target, tree):
         if isinstance(tree, Install) and not only:
             outcome = tree.revert(dry_run=args.dry_run, force=args.force)
         else:
             pin = choose_pin(args, "revert", tree)
-            series = read_series(pin)
-            going = still_carried(pin, series, only)
+            going = still_carried(pin, only)
             if only and not going:
                 outcome = Outcome()
             elif isinstance(tree, Install):
-                outcome = tree.revert_only(pin, series, going, dry_run=args.dry_run)
+                outcome = tree.revert_only(pin, going, args.dry_run)
             else:
-                outcome = tree.revert(pin, series, dry_run=args.dry_run, only=going)
+                outcome = tree.revert(pin, going, args.dry_run)
     verb = "would revert" if args.dry_run else "reverted"
-    rows = [(verb, name) for name in outcome.changed]
     why = "your own commit" if target.is_checkout else "came with vLLM"
-    rows += [(f"kept ({why})", name) for name in outcome.unchanged]
+    rows = _rows((verb, outcome.changed), (f"kept ({why})", outcome.unchanged))
     fields = {"reverted": outcome.changed, "kept": outcome.unchanged}
     return _outcome_report(target, outcome, args.dry_run, rows, fields)
 
@@ -250,32 +255,34 @@ def _outcome_report(
     rows: Sequence[Sequence[str]],
     fields: dict[str, Any],
 ) -> Report:
-    count = len(outcome.files)
-    summary = (
-        f"{count} file{'s' * (count != 1)} {'would change' if dry_run else 'changed'}"
-    )
+    verb = "would change" if dry_run else "changed"
+    summary = f"{counted(len(outcome.files), 'file')} {verb}"
     return Report(
-        [title(target), *columns(rows), summary],
-        {**about(target), **fields, "files": outcome.files, "dry_run": dry_run},
+        [target.title(), *columns(rows), summary],
+        {**target.fields(), **fields, "files": outcome.files, "dry_run": dry_run},
     )
 
 
 def propose(args: Namespace) -> Report:
+    """Put a patch on a new branch of your fork, for a pull request.
+
+    The branch starts at HEAD, and gets the patch and those that it requires. You are
+    their author, and their messages lose this project's trailers.
+    """
     target = find_target(args.path, args.python)
     if not target.is_checkout:
-        raise KvpatchError(
-            Exit.USAGE, f"{target.root} is not a git checkout: give your fork's PATH"
-        )
+        raise UsageError(f"{target.root} is not a git checkout: give your fork's PATH")
     pin = get_pin(args.pin) if args.pin else nearest_pin(target.version())
-    series = require_series(pin)
-    wanted = choose(pin, series, [args.name], fixes=False, skip=())
+    wanted = choose(pin, [args.name], fixes=False, skip=())
     branch = args.branch or name_of(args.name)
     with locked(target.package):
-        outcome = Proposal(target).start(branch, pin, series, wanted, args.signoff)
-    rows = [("already there", name) for name in outcome.unchanged]
-    rows += [(State.FIXED.value, name) for name in outcome.fixed_upstream]
-    rows += [("committed", name) for name in outcome.changed]
-    rows += [("left out", path) for path in outcome.files_left_out]
+        outcome = Checkout(target).propose(branch, pin, wanted, args.signoff)
+    rows = _rows(
+        ("already there", outcome.unchanged),
+        (State.FIXED.value, outcome.fixed_upstream),
+        ("committed", outcome.changed),
+        ("left out", outcome.files_left_out),
+    )
     end = "This vLLM needs no such change, so there is no branch."
     if outcome.changed:
         end = f"You are on the branch {branch}. Review and test it before you send it."
@@ -285,13 +292,18 @@ def propose(args: Namespace) -> Report:
         "committed": outcome.changed,
         "files_left_out": outcome.files_left_out,
     }
-    return Report([title(target), *columns(rows), end], about(target) | fields)
+    return Report([target.title(), *columns(rows), end], target.fields() | fields)
 
 
 def status(args: Namespace) -> Report:
+    """Say whether each patch is applied, absent or conflicting.
+
+    Judges by the files' content. Exits 0 only if every patch is applied.
+    """
     with _opened(args) as (target, tree):
         pin = choose_pin(args, "status", tree)
-        verdicts = tree.status(pin, *_patches(pin, args)).verdicts
+        wanted = choose(pin, args.only, args.fixes, args.skip)
+        verdicts = tree.status(pin, wanted).verdicts
     if tree.interrupted:
         revert = command_for(args, "revert")
         note(f"a run was cut short: run it again, or undo it with `{revert}`")
@@ -303,7 +315,7 @@ def status(args: Namespace) -> Report:
     }
     complete = all(verdict.state is State.APPLIED for verdict in verdicts)
     return Report(
-        [f"{title(target)}, series {pin.version}", *columns(rows)],
-        about(target) | fields,
+        [f"{target.title()}, series {pin.version}", *columns(rows)],
+        target.fields() | fields,
         Exit.OK if complete else Exit.DIFFERS,
     )

@@ -1,18 +1,16 @@
-"""Which series suits a vLLM that is not exactly one of the releases."""
+"""Which series a command uses, and which would suit a vLLM that is no release."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from kvpatch import pins
+from kvpatch.errors import Unsupported, note
 from kvpatch.installer.checkout import Checkout
 from kvpatch.installer.install import Install
-from kvpatch.installer.survey import State
-from kvpatch.pins import (
-    Pin,
-    known_release,
-    nearest_pin,
-    pins_by_age,
-    release_number,
-)
+from kvpatch.pins import Pin
+from kvpatch.report import command_for
 from kvpatch.series import (
     Patch,
     Severity,
@@ -22,6 +20,13 @@ from kvpatch.series import (
     named,
     read_series,
 )
+from kvpatch.target import Target
+
+Tree = Install | Checkout
+
+
+def tree_of(target: Target) -> Tree:
+    return Checkout(target) if target.is_checkout else Install(target)
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,9 @@ def wrong_output(patches: Sequence[Patch]) -> list[str]:
     return [p.name for p in patches if p.severity is Severity.WRONG_OUTPUT]
 
 
-def fit_of(tree: Install | Checkout, pin: Pin) -> Fit:
-    series = read_series(pin)
-    misfits = tree.survey_unpatched(pin, series).names(State.CONFLICTING)
-    needed = [p for p in series if not tree.target.is_at_least(p.fixed_in)]
+def fit_of(tree: Tree, pin: Pin) -> Fit:
+    misfits = tree.survey_unpatched(pin).reasons
+    needed = [p for p in read_series(pin) if not tree.target.is_at_least(p.fixed_in)]
     return Fit(
         pin,
         [patch for patch in needed if patch.name not in misfits],
@@ -58,16 +62,16 @@ def fit_of(tree: Install | Checkout, pin: Pin) -> Fit:
     )
 
 
-def best_fit(tree: Install | Checkout, only: Sequence[str] = ()) -> Fit:
+def best_fit(tree: Tree, only: Sequence[str] = ()) -> Fit:
     """Return the series that brings the most wrong-output fixes, and `only` too."""
     version, names = tree.target.version(), {name_of(name) for name in only}
-    pins = pins_by_age()
-    place = pins.index(nearest_pin(version))
-    if known_release(version):
+    near = pins.pins_by_age()
+    place = near.index(pins.nearest_pin(version))
+    if pins.known_release(version):
         # A build's version is that of its last tag, so its code is mostly newer.
-        pins = [pins[place], *pins[place + 1 : place + 3], *pins[:place][-1:]]
+        near = [near[place], *near[place + 1 : place + 3], *near[:place][-1:]]
     else:
-        pins.reverse()
+        near.reverse()
 
     def rank(fit: Fit) -> tuple[bool, bool, int, int, int]:
         series = [*fit.fitting, *fit.misfits]
@@ -77,10 +81,10 @@ def best_fit(tree: Install | Checkout, only: Sequence[str] = ()) -> Fit:
         own = fit.pin == tree.target.own_pin() and not wrong_output(fit.misfits)
         return has, own, fit.brings, -len(wrong_output(fit.misfits)), -len(fit.misfits)
 
-    return max((fit_of(tree, pin) for pin in pins), key=rank)
+    return max((fit_of(tree, pin) for pin in near), key=rank)
 
 
-def better_fit(tree: Install | Checkout, pin: Pin) -> Fit | None:
+def better_fit(tree: Tree, pin: Pin) -> Fit | None:
     """Return another series, if it brings more wrong-output fixes than this one."""
     now = fit_of(tree, pin)
     if not wrong_output(now.misfits):
@@ -91,10 +95,51 @@ def better_fit(tree: Install | Checkout, pin: Pin) -> Fit | None:
 
 def taken_as_fixed(version: str | None, pin: Pin) -> list[str]:
     """Return the wrong-output fixes that a newer release's series has no need of."""
-    if not known_release(version):
-        return []
-    older = nearest_pin(version)
-    if release_number(older.version) >= release_number(pin.version):
+    older, every = pins.nearest_pin(version), pins.pins_by_age()
+    if not pins.known_release(version) or every.index(older) >= every.index(pin):
         return []
     names = all_names(read_series(pin))
     return wrong_output([p for p in read_series(older) if not p.names & names])
+
+
+def choose_pin(args: Namespace, verb: str, tree: Tree) -> Pin:
+    if args.pin == "best":
+        recorded = tree.recorded_pin() if verb == "revert" else None
+        if not recorded:
+            best = best_fit(tree, args.only)
+            note(f"the series for {best.pin.version} fits best, with {best.summary}")
+        args.pin = recorded or best.pin.version
+    if version := args.pin or tree.recorded_pin():
+        return pins.get_pin(version)
+    if pin := tree.target.own_pin():
+        return pin
+    best = best_fit(tree, args.only)
+    advice = (
+        f"the series for {best.pin.version} fits best, with {best.summary}, "
+        f"so run `{_again(args, verb, best.pin)}`"
+    )
+    if verb == "apply" and not best.fitting:
+        known = " or ".join(pin.version for pin in pins.all_pins())
+        advice = f"no patch fits it with any --pin, so install {known}"
+    raise Unsupported(f"{tree.target.why_no_pin()}: {advice}")
+
+
+def _again(args: Namespace, verb: str, pin: Pin) -> str:
+    """Return this run's command for another series. `apply` takes what fits."""
+    given: dict[str, Any] = {"pin": pin.version, "what_fits": verb == "apply"}
+    given = vars(args) | given
+    options = []
+    for name in ("fixes", "only", "skip", "what_fits", "signoff", "force", "dry_run"):
+        if value := given.get(name):
+            options.append(f"--{name.replace('_', '-')}")
+            options += [] if value is True else [",".join(value)]
+    return command_for(Namespace(**given), verb, *options)
+
+
+def better_series(args: Namespace, tree: Tree, pin: Pin) -> str | None:
+    if args.only or not (fit := better_fit(tree, pin)):
+        return None
+    advice = f"`{_again(args, 'apply', fit.pin)}`"
+    if isinstance(tree, Checkout) and tree.recorded_pin():
+        advice = f"`{command_for(args, 'revert')}`, then {advice}"
+    return f"series for {fit.pin.version} fits better, with {fit.summary}: run {advice}"

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from kvpatch.contents import File, Files, read_file
-from kvpatch.errors import Exit, KvpatchError, note
-from kvpatch.installer.outcome import Outcome
+from kvpatch.errors import Conflict, KvpatchError, note
 from kvpatch.installer.record import dump_record, load_record, text
+from kvpatch.installer.survey import Outcome
 from kvpatch.installer.swap import Swap, prune_folders, require_writable, swapping
 from kvpatch.target import Target
 
@@ -92,6 +92,7 @@ class InstalledFiles:
                 if entry.original is None and path not in self.hashes
             }
             self.record, self.edited = None, []
+        self.recorded = self.record.patches if self.record else []
         self.interrupted = self.staging.exists()
 
     def _judge(self, record: Record) -> bool:
@@ -161,7 +162,7 @@ class InstalledFiles:
             # A record that outlives its changes reads as a reinstall, and is harmless.
             for folder in (self.folder, self.staging):
                 shutil.rmtree(folder, ignore_errors=True)
-        return Outcome(self.record.patches if self.record else [], files=paths)
+        return Outcome(self.recorded, files=paths)
 
     def _restore(self, originals: Files) -> None:
         with swapping(self.staging) as swap:
@@ -195,9 +196,7 @@ class InstalledFiles:
         backup = self._backup(self.root / path)
         file = read_file(backup)
         if sha256(file) != entry.original:
-            raise KvpatchError(
-                Exit.CONFLICT, f"{backup} is missing or damaged: reinstall vLLM"
-            )
+            raise Conflict(f"{backup} is missing or damaged: reinstall vLLM")
         return file
 
     def _saved_bytecode(self, path: str) -> dict[Path, Path]:
@@ -217,11 +216,10 @@ class InstalledFiles:
         require_writable([self.staging, self.record_path, *sources, *cached])
 
     def _edited_error(self) -> KvpatchError:
-        return KvpatchError(
-            Exit.CONFLICT,
+        return Conflict(
             f"{self.root / self.edited[0]} was edited after `kvpatch apply`: undo the "
             f"edit, or discard it with `{self.target.command('revert', '--force')}`"
-            + ("" if self.hashes else f"; if vLLM was replaced, delete {self.folder}"),
+            + ("" if self.hashes else f"; if vLLM was replaced, delete {self.folder}")
         )
 
 

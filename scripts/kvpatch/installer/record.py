@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Conflict, Unsupported
 
 FORMAT = 1
 
@@ -28,17 +28,15 @@ def load_record(path: Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
     try:
         fields = json.loads(path.read_bytes())
         if fields["format"] != FORMAT:
-            raise KvpatchError(
-                Exit.UNSUPPORTED,
+            raise Unsupported(
                 f"{path} has format {fields['format']}, and this kvpatch reads "
-                f"{FORMAT}: upgrade kvpatch",
+                f"{FORMAT}: upgrade kvpatch"
             )
         return parse(fields)
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise KvpatchError(
-            Exit.CONFLICT,
+        raise Conflict(
             f"{path} is damaged: delete {path.parent}, and reinstall vLLM "
-            "if it is not a git checkout",
+            "if it is not a git checkout"
         ) from error

@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 
 from kvpatch.contents import File, Files, files_at, lay_out, read_file, stage
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import BadSeries, Unavailable
 from kvpatch.git import Git, complaint, scratch_repo
 from kvpatch.installer.merging import Merging
 from kvpatch.pins import Pin
-from kvpatch.series import Patch
+from kvpatch.series import Patch, read_series
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Sandbox:
     A state is called a tree. Trees with equal files have the same id.
     """
 
-    def __init__(self, git: Git, pin: Pin, series: Sequence[Patch]) -> None:
+    def __init__(self, git: Git, pin: Pin) -> None:
         self.git = git
         self.pin = pin
-        self.series = series
-        self.merging = Merging(git, pin, series)
+        self.series = read_series(pin)
+        self.merging = Merging(git, pin, self.series)
         self._trees: dict[str, Files] = {}
         self._ids: dict[frozenset[tuple[str, File]], str] = {}
         self._copies: dict[File, File] = {}
@@ -52,16 +52,14 @@ class Sandbox:
                 "apply", "--numstat", "-z", *reverse, stdin=patch.data
             )
             if result.returncode:
-                raise KvpatchError(
-                    Exit.BAD_SERIES,
-                    f"{patch.path} is damaged ({complaint(result)}): get a fresh copy",
+                raise BadSeries(
+                    f"{patch.path} is damaged ({complaint(result)}): get a fresh copy"
                 )
             rows = os.fsdecode(result.stdout).split("\0")[:-1]
             paths += [row.split("\t", 2)[2] for row in rows]
         if any({"", "..", ".git"}.intersection(path.split("/")) for path in paths):
-            raise KvpatchError(
-                Exit.BAD_SERIES,
-                f"{patch.path} names a file outside vLLM's sources: get a fresh copy",
+            raise BadSeries(
+                f"{patch.path} names a file outside vLLM's sources: get a fresh copy"
             )
         return paths
 
@@ -141,14 +139,13 @@ class Sandbox:
         for path in files:
             if re.search(rf"^(U|error:) {re.escape(path)}(:|$)", report, re.MULTILINE):
                 return {}, Attempt(None, trouble=path)
-        raise KvpatchError(
-            Exit.ENVIRONMENT,
+        raise Unavailable(
             f"git can't try {patch.name} in {self.git.cwd} ({complaint(result)}): "
-            "mend that and run again",
+            "mend that and run again"
         )
 
 
 @contextmanager
-def sandbox(pin: Pin, series: Sequence[Patch], *borrow: Path) -> Iterator[Sandbox]:
+def sandbox(pin: Pin, *borrow: Path) -> Iterator[Sandbox]:
     with scratch_repo(*borrow) as git:
-        yield Sandbox(git, pin, series)
+        yield Sandbox(git, pin)

@@ -1,11 +1,12 @@
 """Judge by content which patches a tree has, and work out how to add the rest."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import partial
 
 from kvpatch.contents import Files
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Conflict
 from kvpatch.installer.drift import Drift
 from kvpatch.installer.sandbox import Sandbox
 from kvpatch.series import Patch, dependents
@@ -33,8 +34,32 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """What `apply` and `revert` report."""
+
+    changed: list[str] = field(default_factory=list)
+    """The patches that this run applied, or reverted."""
+    unchanged: list[str] = field(default_factory=list)
+    """The patches that were applied before, and still are."""
+    files: list[str] = field(default_factory=list)
+    """The files that this run replaced, added or removed."""
+    in_place: list[str] = field(default_factory=list)
+    """After `apply`: every patch of the series that the tree has, asked for or not."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each patch that was asked for, and doesn't fit, doesn't."""
+    fixed_upstream: list[str] = field(default_factory=list)
+    """The fixes that were left out because the tree has upstream's."""
+    files_left_out: list[str] = field(default_factory=list)
+    """The tests and docs that a checkout did not take."""
+    taken_off: list[str] = field(default_factory=list)
+    """The recorded patches of another series that nothing now stands in for."""
+
+
+@dataclass(frozen=True)
 class Survey:
     verdicts: list[Verdict]
+    start: str
+    """The tree that was judged."""
     bare: str
     """The tree with the applied patches taken out of vllm/."""
     found: Collection[str] = ()
@@ -51,54 +76,56 @@ class Survey:
         return {v.patch.name: v.detail for v in self.having(State.CONFLICTING)}
 
     @property
-    def files_left_out(self) -> list[str]:
-        return sorted({path for v in self.having(State.ABSENT) for path in v.without})
+    def end(self) -> str:
+        return self.verdicts[-1].tree if self.verdicts else self.start
 
-    def steps(self, box: Sandbox, start: str) -> Iterator[tuple[Patch, Files]]:
+    def steps(self, box: Sandbox) -> Iterator[tuple[Patch, Files]]:
         """Yield each patch that is to go in, and the files that it changes."""
+        before = self.start
         for verdict in self.having(State.ABSENT):
-            yield verdict.patch, box.changes(start, verdict.tree)
-            start = verdict.tree
+            yield verdict.patch, box.changes(before, verdict.tree)
+            before = verdict.tree
 
-    @property
-    def skip_option(self) -> str:
-        """The option that leaves out what conflicts. What requires that goes too."""
-        out = self.names(State.CONFLICTING)
-        patches = [verdict.patch for verdict in self.having(State.CONFLICTING)]
-        first = [p.name for p in patches if not _blocked_by(p, out)]
-        return f"--skip {','.join(first)}"
+    def outcome(self, files: list[str]) -> Outcome:
+        """Return what taking those steps comes to."""
+        new, had, fixed = map(self.names, (State.ABSENT, State.APPLIED, State.FIXED))
+        without = sorted(
+            {path for v in self.having(State.ABSENT) for path in v.without}
+        )
+        return Outcome(
+            new, had, files, [*self.found, *new], self.reasons, fixed, without
+        )
 
     @property
     def ways_round(self) -> str:
         if self.nothing_fits:
             return "choose other patches"
-        return f"apply the rest with `--what-fits` or `{self.skip_option}`"
+        # What requires a patch that is skipped goes too.
+        patches = [verdict.patch for verdict in self.having(State.CONFLICTING)]
+        first = [p.name for p in patches if not _blocked_by(p, self.reasons)]
+        return f"apply the rest with `--what-fits` or `--skip {','.join(first)}`"
 
     @property
     def nothing_fits(self) -> bool:
         fitting = self.having(State.APPLIED) + self.having(State.ABSENT)
         return bool(self.having(State.CONFLICTING)) and not fitting
 
+    def refuse_needed(self, series: Sequence[Patch], going: Sequence[Patch]) -> None:
+        """Refuse to revert a patch that one which stays requires."""
+        leaving = {patch.name for patch in going if patch.name in self.found}
+        staying = [p for p in dependents(series, leaving) if p.name in self.found]
+        if names := [patch.name for patch in staying if patch.name not in leaving]:
+            raise Conflict(
+                f"{names[0]} stays, and requires a patch that would go: "
+                f"add `--only {','.join(names)}`"
+            )
+
     def names(self, state: State) -> list[str]:
         return [verdict.patch.name for verdict in self.having(state)]
 
 
-class Misfit(KvpatchError):
+class Misfit(Conflict):
     """A patch that was asked for doesn't fit."""
-
-
-def refuse_needed(
-    series: Sequence[Patch], found: Collection[str], going: Sequence[Patch]
-) -> None:
-    """Refuse to revert a patch that one which stays requires."""
-    leaving = {patch.name for patch in going if patch.name in found}
-    staying = [p for p in dependents(series, leaving) if p.name in found]
-    if names := [patch.name for patch in staying if patch.name not in leaving]:
-        raise KvpatchError(
-            Exit.CONFLICT,
-            f"{names[0]} stays, and requires a patch that would go: "
-            f"add `--only {','.join(names)}`",
-        )
 
 
 def survey(
@@ -106,7 +133,6 @@ def survey(
     tree: str,
     wanted: Sequence[Patch],
     checkout: bool,
-    *,
     lacking: Collection[str] = (),
     drift: Drift | None = None,
     offline: bool = False,
@@ -134,11 +160,12 @@ class _Judge:
     drift: Drift | None
     three_way: bool = False
 
-    def survey(self, tree: str, wanted: Sequence[Patch]) -> Survey:
-        applied, bare = self._find(tree, self.box.series)
+    def survey(self, start: str, wanted: Sequence[Patch]) -> Survey:
+        applied, bare = self._find(start, self.box.series)
         verdicts: list[Verdict] = []
         conflicting: set[str] = set()
         for patch in wanted:
+            tree = verdicts[-1].tree if verdicts else start
             if patch.name in applied:
                 verdict = Verdict(patch, State.APPLIED, tree)
             elif self.drift and self.drift.has_upstreams_fix(patch):
@@ -150,8 +177,7 @@ class _Judge:
             if verdict.state is State.CONFLICTING and not verdict.met:
                 conflicting.add(patch.name)
             verdicts.append(verdict)
-            tree = verdict.tree
-        return Survey(verdicts, bare, applied)
+        return Survey(verdicts, start, bare, applied)
 
     def _find(self, tree: str, candidates: Sequence[Patch]) -> tuple[set[str], str]:
         """Return the patches that the tree has, and the tree without them."""
@@ -173,28 +199,23 @@ class _Judge:
 
     def _try(self, tree: str, patch: Patch) -> Verdict:
         box, drift = self.box, self.drift
+        apply = partial(
+            box.attempt, code_only=not self.checkout, three_way=self.three_way
+        )
         # A checkout has a merge left to try.
         is_last_try = self.three_way or not self.checkout
         without = [path for path in box.paths(patch) if path in self.lacking]
         while True:
-            attempt = box.attempt(
-                tree,
-                patch,
-                code_only=not self.checkout,
-                three_way=self.three_way,
-                without=without,
-            )
+            attempt = apply(tree, patch, without=without)
             in_code = attempt.trouble.startswith("vllm/")
             if attempt.tree or in_code or not (drift and is_last_try):
                 break
             without.append(attempt.trouble)
-        detail = f"does not fit {attempt.trouble}"
-        if attempt.tree:
-            detail = (
-                drift.clash(box.files(tree), box.files(attempt.tree)) if drift else ""
-            )
-            if not detail:
-                return Verdict(patch, State.ABSENT, attempt.tree, "", tuple(without))
+        detail = "" if attempt.tree else f"does not fit {attempt.trouble}"
+        if attempt.tree and drift:
+            detail = drift.clash(box.files(tree), box.files(attempt.tree))
+        if attempt.tree and not detail:
+            return Verdict(patch, State.ABSENT, attempt.tree, "", tuple(without))
         met = bool(drift and is_last_try and drift.meets_anyway(patch))
         if met:
             detail += ", but its probes find no fault, so it counts as met"
@@ -209,16 +230,13 @@ def _peel(
     box: Sandbox, tree: str, patch: Patch, code_only: bool, three_way: bool
 ) -> str | None:
     """Return `tree` without the patch, or None if it doesn't have all of it."""
-    back = box.attempt(tree, patch, reverse=True, code_only=code_only)
+    apply = partial(box.attempt, tree, patch, code_only=code_only)
+    back = apply(reverse=True)
     if back.tree and back.offset:
         # Where code repeats, a patch can fit both ways. The nearer fit is right.
-        forth = box.attempt(tree, patch, code_only=code_only)
+        forth = apply()
         if forth.tree and forth.offset < back.offset:
             return None
-    if back.tree or not three_way:
-        return back.tree
-    if box.attempt(tree, patch, code_only=code_only, three_way=True).tree != tree:
-        return None
-    return box.attempt(
-        tree, patch, reverse=True, code_only=code_only, three_way=True
-    ).tree
+    if not back.tree and three_way and apply(three_way=True).tree == tree:
+        back = apply(reverse=True, three_way=True)
+    return back.tree

@@ -1,5 +1,6 @@
 """Replace a set of files, each atomically, and put them all back on a failure."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvpatch.contents import File
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Unavailable
 from kvpatch.files import write_new
 
 
@@ -18,22 +19,17 @@ class Swap:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         self._steps: list[tuple[Path, Path | None]] = []
         self._undo: list[tuple[Path, Path | None]] = []
         self._new_folders: list[Path] = []
-        self._count = 0
-
-    def _slot(self) -> Path:
-        self._count += 1
-        return self._folder / str(self._count)
+        self._slots = (folder / str(number) for number in itertools.count())
 
     def write(self, dest: Path, file: File | None) -> None:
         """Stage new content for `dest`, or its removal."""
         if file is None:
             self._steps.append((dest, None))
             return
-        slot = self._slot()
+        slot = next(self._slots)
         write_new(slot, file.data)
         # A new file takes after its folder, whatever the umask of this run.
         model = next(path for path in (dest, *dest.parents) if path.exists())
@@ -46,7 +42,7 @@ class Swap:
 
     def copy(self, source: Path, dest: Path) -> None:
         """Stage a copy of `source` with its mode and times."""
-        slot = self._slot()
+        slot = next(self._slots)
         write_new(slot, source.read_bytes())
         shutil.copystat(source, slot)
         _copy_owner(source, slot)
@@ -57,7 +53,7 @@ class Swap:
         self._steps.append((dest, self._keep(source)))
 
     def _keep(self, path: Path) -> Path:
-        slot = self._slot()
+        slot = next(self._slots)
         try:
             os.link(path, slot, follow_symlinks=False)
         except (OSError, NotImplementedError):
@@ -120,9 +116,8 @@ def require_writable(paths: Iterable[Path]) -> None:
     for path in paths:
         folder = next(parent for parent in path.parents if parent.exists())
         if not os.access(folder, os.W_OK | os.X_OK):
-            raise KvpatchError(
-                Exit.ENVIRONMENT,
-                f"{folder} is read-only: run as its owner, or patch a writable copy",
+            raise Unavailable(
+                f"{folder} is read-only: run as its owner, or patch a writable copy"
             )
 
 

@@ -1,17 +1,15 @@
 """Carry patches from one release's series to another's."""
 
 import re
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import Unavailable, UsageError, note
 from kvpatch.files import locked
 from kvpatch.git import Git, complaint
 from kvpatch.maintainer.rebase import committed_names, fetch_stock, start_pin
-from kvpatch.maintainer.work import export_series, import_series
+from kvpatch.maintainer.work import export_series, import_series, scripts_test
 from kvpatch.pins import Pin, Tier, all_pins, get_pin, patches_dir, pins_near
 from kvpatch.series import Patch, Severity, name_of, read_series
 from kvpatch.stock import commit_series
@@ -29,7 +27,7 @@ class Step(str, Enum):
 class Backport:
     pin: Pin
     name: str
-    step: Step
+    result: Step
     conflicts: list[str] = field(default_factory=list)
 
 
@@ -78,19 +76,17 @@ def _find(name: str, sources: Sequence[Pin]) -> tuple[Pin, list[Patch]]:
         for count, patch in enumerate(series, 1):
             if patch.name == name:
                 return source, series[:count]
-    raise KvpatchError(
-        Exit.USAGE,
+    raise UsageError(
         f"there is no patch {name!r} to take: `kvpatch list --pin VERSION` "
-        "gives the names",
+        "gives the names"
     )
 
 
 def _refuse_feature(patch: Patch, version: str, remedy: str) -> None:
     if patch.severity is Severity.FEATURE:
-        raise KvpatchError(
-            Exit.USAGE,
+        raise UsageError(
             f"{patch.name} is a feature, and {version} takes fixes only: leave "
-            f"it out, or {remedy}",
+            f"it out, or {remedy}"
         )
 
 
@@ -108,10 +104,9 @@ def _pick(git: Git, pin: Pin, source: Pin, prefix: Sequence[Patch]) -> Step:
     if git.unmerged_files():
         return Step.CONFLICT
     if not git.operation():
-        raise KvpatchError(
-            Exit.ENVIRONMENT,
+        raise Unavailable(
             f"git cherry-pick failed in {git.cwd} ({complaint(result)}): "
-            "mend that and run again",
+            "mend that and run again"
         )
     git("cherry-pick", "--skip")  # It would change nothing.
     return Step.UPSTREAM
@@ -134,6 +129,4 @@ def run_tests(backports: Sequence[Backport]) -> bool:
     """Whether each patch's tests fail without it and pass with it, on its release."""
     options = [f"--pin={version}" for version in {b.pin.version for b in backports}]
     options += [f"--patch={name}" for name in {b.name for b in backports}]
-    command = [sys.executable, str(patches_dir().parent / "scripts/test")]
-    # Its output goes to stderr, so that stdout holds only the result.
-    return subprocess.run([*command, *sorted(options)], stdout=2).returncode == 0
+    return scripts_test(*sorted(options))

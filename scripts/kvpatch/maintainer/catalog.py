@@ -10,7 +10,7 @@ from pathlib import Path
 from kvpatch.check.probes.registry import Kind, Result
 from kvpatch.check.run import run_probes, select_probes
 from kvpatch.check.verdict import is_blind
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import Undecided, note
 from kvpatch.maintainer.overview import link, section
 from kvpatch.pins import get_pin, patches_dir, pins_by_age
 from kvpatch.series import Patch, Severity, fixed_upstream, layers, read_series
@@ -59,7 +59,7 @@ def page(staying: str | None = None) -> str:
                 sections.setdefault(patch.name, f"Features: {layer.lower()}")
     rows: dict[str, list[list[str]]] = {title: [] for title in _FIXES.values()}
     for name, versions in carried.items():
-        patch = min(reversed(versions.values()), key=_rank)
+        patch = min(reversed(versions.values()), key=Patch.rank)
         title = _FIXES.get(patch.severity or Severity.FEATURE, sections[name])
         row = [link(patch), _symptom(patch), patch.title, _releases(versions)]
         rows.setdefault(title, []).append(row)
@@ -67,10 +67,6 @@ def page(staying: str | None = None) -> str:
     tables = "".join(section(title, header, its) for title, its in rows.items())
     old_names = section("Old names", ["Name", f"On {get_pin().version}"], _old_names())
     return _HEAD + tables + old_names + staying
-
-
-def _rank(patch: Patch) -> int:
-    return [*Severity, None].index(patch.severity)
 
 
 def _symptom(patch: Patch) -> str:
@@ -115,10 +111,9 @@ def probe_staying(python: str | None) -> str:
             tree = lay_down(pin, Path(folder, "tree"), read_series(pin))
             findings = run_probes(find_target(tree, python), faults)
         if is_blind(findings):
-            raise KvpatchError(
-                Exit.UNKNOWN,
+            raise Undecided(
                 f"the probes can't run on {pin.version}: give --python an interpreter "
-                "that has vLLM's dependencies",
+                "that has vLLM's dependencies"
             )
         for finding in findings:
             if not finding.as_patched:

@@ -14,6 +14,7 @@ class Change:
     git: Git
     old: str
     new: str
+    name: str = ""
 
     def files(self) -> list[str]:
         listing = self.git(

@@ -1,7 +1,5 @@
 """Which patches a new release has no need of."""
 
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from enum import Enum
@@ -14,7 +12,8 @@ from kvpatch.errors import note
 from kvpatch.git import Git
 from kvpatch.maintainer.changes import Change
 from kvpatch.maintainer.rebase import fetch_stock
-from kvpatch.pins import Pin, patches_dir
+from kvpatch.maintainer.work import scripts_test
+from kvpatch.pins import Pin
 from kvpatch.series import Patch, closure, read_series
 from kvpatch.stock import commit_series
 
@@ -64,14 +63,10 @@ def _by_tests(old: Pin, new: Pin, patches: Sequence[Patch]) -> Need:
 
 
 def _run(pin: Pin, tests: Sequence[str]) -> Need:
-    script = patches_dir().parent / "scripts/test"
     with tempfile.TemporaryDirectory(prefix="kvpatch-") as folder:
         report = Path(folder, "report.xml")
         options = ["--pin", pin.version, "--upstream", "-q", f"--junitxml={report}"]
-        # Its output goes to stderr, so that stdout holds only the result.
-        subprocess.run(
-            [sys.executable, script, *options, "--tb=line", *tests], stdout=2
-        )
+        scripts_test(*options, "--tb=line", *tests)
         cases = [*ElementTree.parse(report).iter("testcase")] if report.exists() else []
     marks = {mark.tag for case in cases for mark in case}
     if "failure" in marks:

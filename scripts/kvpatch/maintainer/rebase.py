@@ -3,14 +3,13 @@
 import re
 from dataclasses import dataclass, replace
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import Conflict, Unavailable, UsageError
 from kvpatch.fetch import fetch_release, sha256_of
-from kvpatch.files import locked, replace_file
+from kvpatch.files import locked, read_lines, replace_file
 from kvpatch.git import Git, complaint
 from kvpatch.pins import Pin, all_pins
 from kvpatch.series import read_series, split_name
 from kvpatch.stock import BRANCH, STOCK, commit_series, open_tree, stock_repo
-from kvpatch.tables import read_lines
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,11 @@ def start_pin(old: Pin, version: str, sha256: str | None = None) -> Pin:
     """Add a pin with no patches yet, and lay down its tree as stock."""
     version = version.removeprefix("v")
     if not re.fullmatch(r"\d[\w.]*", version):
-        raise KvpatchError(Exit.USAGE, f"{version!r} is no version: write it as 0.36.0")
+        raise UsageError(f"{version!r} is no version: write it as 0.36.0")
     new = replace(old, version=version, folder=old.folder.with_name(f"v{version}"))
     tree = new.work_tree
     if read_series(new):
-        raise KvpatchError(
-            Exit.USAGE, f"{new.folder} already has a series: edit it in {tree}"
-        )
+        raise UsageError(f"{new.folder} already has a series: edit it in {tree}")
     listed = next((pin for pin in all_pins() if pin.version == version), None)
     sdist = fetch_release(version, listed.sha256 if listed else sha256)
     new = listed or replace(new, sha256=sha256_of(sdist))
@@ -41,10 +38,9 @@ def start_pin(old: Pin, version: str, sha256: str | None = None) -> Pin:
         git = open_tree(new, tree)
         moved = git.resolve("HEAD") != git.resolve(STOCK)
         if moved or git.operation() or git.edited_files():
-            raise KvpatchError(
-                Exit.CONFLICT,
+            raise Conflict(
                 f"{tree} has work in it: finish that and run `kvpatch export --pin "
-                f"{version}`, or delete the folder to start again",
+                f"{version}`, or delete the folder to start again"
             )
         new.folder.mkdir(exist_ok=True)
         if not listed:
@@ -78,10 +74,9 @@ def rebase_series(old: Pin, new: Pin) -> Rebase:
         stopped_at = None
         if result.returncode:
             if not git.resolve("REBASE_HEAD"):
-                raise KvpatchError(
-                    Exit.ENVIRONMENT,
+                raise Unavailable(
                     f"git rebase failed ({complaint(result)}): "
-                    f"mend that, delete {git.cwd} and run again",
+                    f"mend that, delete {git.cwd} and run again"
                 )
             stopped_at = split_name(git.log("%B", "-1", "REBASE_HEAD")[0])[0]
         kept, conflicts = committed_names(git), git.unmerged_files()

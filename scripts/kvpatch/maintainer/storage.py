@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kvpatch import tables
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import BadSeries
+from kvpatch.files import read_lines
 from kvpatch.git import Git
 from kvpatch.pins import Pin, Tier
 from kvpatch.series import Patch, Row, layers, parse_patch, read_patch, series_rows
@@ -61,7 +61,7 @@ def _keep_others(folder: Path, own: dict[Path, Patch]) -> Changes:
     for series in sorted(folder.parent.glob("v*/series"), reverse=True):
         if series.parent == folder:
             continue
-        lines = tables.read_lines(series)
+        lines = read_lines(series)
         for row in series_rows(series.parent):
             if row.path.parent != folder:
                 continue
@@ -72,7 +72,7 @@ def _keep_others(folder: Path, own: dict[Path, Patch]) -> Changes:
             heir = heirs.setdefault(old.data, moved)
             changes[heir.path] = heir.data
             lines[row.number - 1] = _line(series.parent, heir, lines[row.number - 1])
-        if lines != tables.read_lines(series):
+        if lines != read_lines(series):
             changes[series] = _join(lines)
     return changes
 
@@ -85,17 +85,16 @@ def _text_of(row: Row) -> Patch:
     git = Git(row.path.parents[1], isolated=False)
     found = git.attempt("cat-file", "blob", row.blob or "")
     if found.returncode:
-        raise KvpatchError(
-            Exit.BAD_SERIES,
+        raise BadSeries(
             f"another release needs an older {row.path}, which git doesn't have: "
-            "put that file back, or run `git fetch --unshallow`",
+            "put that file back, or run `git fetch --unshallow`"
         )
     return parse_patch(row.path, found.stdout)
 
 
 def _rewrite_series(folder: Path, patches: Sequence[Patch]) -> Changes:
     """Each layer gets a heading. Each name keeps the comments above and beside it."""
-    old = tables.read_lines(folder / "series")
+    old = read_lines(folder / "series")
     headings = {its[0].name: layer for layer, its in layers(patches).items()}
     rows = {}
     start = 0
@@ -111,10 +110,8 @@ def _rewrite_series(folder: Path, patches: Sequence[Patch]) -> Changes:
             continue
         row, (*above, line) = rows[patch.name]
         same = row.path == patch.path and row.holds(patch)
-        lines += [
-            *_without_headings(above),
-            line if same else _line(folder, patch, line),
-        ]
+        lines += _without_headings(above)
+        lines.append(line if same else _line(folder, patch, line))
     lines += _without_headings(old[start:])
     return {} if lines == old else {folder / "series": _join(lines)}
 

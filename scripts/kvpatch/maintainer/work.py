@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.errors import Conflict, UsageError, note
 from kvpatch.files import locked, replace_file
 from kvpatch.git import Git, scratch_repo
 from kvpatch.maintainer.overview import overview_changes
 from kvpatch.maintainer.storage import Changes, choose_file, series_changes
-from kvpatch.pins import Pin
+from kvpatch.pins import Pin, patches_dir
 from kvpatch.series import NAME, Patch, parse_patch, read_series, split_name
 from kvpatch.stock import BRANCH, STOCK, commit_series, open_tree
 
@@ -69,11 +71,10 @@ def import_series(pin: Pin, *, force: bool = False) -> Path:
         tip = commit_series(git, patches)
         commits = {head, git.resolve(f"refs/heads/{BRANCH}")}
         if not force and (edited or commits - {sync.commit, tip, None}):
-            raise KvpatchError(
-                Exit.CONFLICT,
+            raise Conflict(
                 f"{pin.folder} has changed, but {tree} has work that is not exported: "
                 "save it on a branch, then discard it with "
-                f"`kvpatch import --pin {pin.version} --force`",
+                f"`kvpatch import --pin {pin.version} --force`"
             )
         git("checkout", "--quiet", *["--force"] * force, "-B", BRANCH, tip)
         _mark_synced(git, patches)
@@ -90,9 +91,8 @@ def export_series(
     """
     tree = pin.work_tree
     if not (tree / ".git").exists():
-        raise KvpatchError(
-            Exit.USAGE,
-            f"{tree} does not exist: run `kvpatch import --pin {pin.version}` first",
+        raise UsageError(
+            f"{tree} does not exist: run `kvpatch import --pin {pin.version}` first"
         )
     with locked(tree.parent):
         git = Git(tree)
@@ -103,17 +103,15 @@ def export_series(
         changes = series_changes(pin.folder, patches)
         if check:
             return list(changes or overview_changes(pin, git))
-        moved = (
+        if (
             changes
             and not force
             and _last_sync(git).digest != _digest(read_series(pin))
-        )
-        if moved:
-            raise KvpatchError(
-                Exit.CONFLICT,
+        ):
+            raise Conflict(
                 f"{pin.folder} has changed since the last import: "
                 "overwrite that change with "
-                f"`kvpatch export --pin {pin.version} --force`",
+                f"`kvpatch export --pin {pin.version} --force`"
             )
         _write(changes)
         for path in changes:
@@ -123,6 +121,12 @@ def export_series(
         overview = overview_changes(pin, git)
         _write(overview)
     return [*changes, *overview]
+
+
+def scripts_test(*options: str) -> bool:
+    """Whether it passes. Its output goes to stderr: stdout holds only our result."""
+    script = str(patches_dir().parent / "scripts/test")
+    return subprocess.run([sys.executable, script, *options], stdout=2).returncode == 0
 
 
 def _write(changes: Changes) -> None:
@@ -137,9 +141,7 @@ def _write(changes: Changes) -> None:
 def _format_commits(git: Git, pin: Pin, share: bool) -> list[Patch]:
     """Turn stock..HEAD into patches that depend on trees and messages alone."""
     if git("rev-list", "--merges", f"{STOCK}..HEAD"):
-        raise KvpatchError(
-            Exit.CONFLICT, f"{git.cwd} has merge commits: run `git rebase stock` there"
-        )
+        raise Conflict(f"{git.cwd} has merge commits: run `git rebase stock` there")
     commits = git("rev-list", "--reverse", f"{STOCK}..HEAD").split()
     patches: dict[str, Patch] = {}
     with scratch_repo(git.path("objects")) as clean:
@@ -169,9 +171,8 @@ def _format_commits(git: Git, pin: Pin, share: bool) -> list[Patch]:
                 fits = partial(_makes, clean, commit)
                 patches[name] = choose_file(pin, patches[name], fits, share)
             if problem:
-                raise KvpatchError(
-                    Exit.CONFLICT,
-                    f'commit {commit[:10]} "{subject}" in {git.cwd} {problem}',
+                raise Conflict(
+                    f'commit {commit[:10]} "{subject}" in {git.cwd} {problem}'
                 )
     return list(patches.values())
 

@@ -8,6 +8,11 @@ from kvpatch.sim.layers import PAGE_BYTES
 _PACKAGE = "distributed.kv_transfer.kv_connector.v1"
 
 
+def _arguments(module: str, name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    connector = getattr(vllm(f"{_PACKAGE}.{module}"), name)
+    return {"connector": connector, "connector_settings": settings}
+
+
 def mooncake(module: str) -> Any:
     """Return a module of Mooncake's store connector."""
     name = f"{_PACKAGE}.mooncake"
@@ -15,9 +20,9 @@ def mooncake(module: str) -> Any:
     return vllm(f"{name}.{module}")
 
 
-def nixl() -> dict[str, Any]:
+def nixl(**settings: Any) -> dict[str, Any]:
     """Return Simulator's arguments for NIXL, whose scheduler side opens no port."""
-    return {"connector": vllm(f"{_PACKAGE}.nixl").NixlConnector}
+    return _arguments("nixl", "NixlConnector", settings)
 
 
 def transfer_config(
@@ -35,10 +40,7 @@ def transfer_config(
 def multi(*children: dict[str, Any]) -> dict[str, Any]:
     """Return Simulator's arguments for MultiConnector, from those for each child."""
     configs = [transfer_config(**child) for child in children]
-    return {
-        "connector": vllm(f"{_PACKAGE}.multi_connector").MultiConnector,
-        "connector_settings": {"connectors": configs},
-    }
+    return _arguments("multi_connector", "MultiConnector", {"connectors": configs})
 
 
 def cpu_offload(
@@ -56,10 +58,7 @@ def cpu_offload(
         settings["cpu_bytes_to_use"] = num_chunks * blocks_per_chunk * PAGE_BYTES
     if blocks_per_chunk != 1:
         settings["blocks_per_chunk"] = blocks_per_chunk
-    return {
-        "connector": vllm(f"{_PACKAGE}.offloading_connector").OffloadingConnector,
-        "connector_settings": settings,
-    }
+    return _arguments("offloading_connector", "OffloadingConnector", settings)
 
 
 def offloads(scheduler: Any) -> bool:
@@ -91,14 +90,10 @@ def simple_offload(num_blocks: int, lazy: bool = False) -> dict[str, Any]:
 
     If `lazy`, it stores a block only when the GPU's pool is about to evict it.
     """
-    module = vllm(f"{_PACKAGE}.simple_cpu_offload_connector")
-    return {
-        "connector": module.SimpleCPUOffloadConnector,
-        "connector_settings": {
-            "cpu_bytes_to_use": num_blocks * PAGE_BYTES,
-            "lazy_offload": lazy,
-        },
-    }
+    settings = {"cpu_bytes_to_use": num_blocks * PAGE_BYTES, "lazy_offload": lazy}
+    return _arguments(
+        "simple_cpu_offload_connector", "SimpleCPUOffloadConnector", settings
+    )
 
 
 def simple_offload_report(jobs: Any, earlier: Any) -> Any:

@@ -1,9 +1,9 @@
 """Layers as a worker reports them, and the KV-cache groups of a `Layout`."""
 
-from typing import Any
+from typing import Any, get_args
 
 from kvpatch.sim.capabilities import has_field, interface, managers, traits
-from kvpatch.sim.layout import Group, Layout
+from kvpatch.sim.layout import Group, Kind, Layout
 
 PAGE_BYTES = 1 << 26
 """Every page of a `Layout` is padded to this, as the planner wants one size."""
@@ -26,6 +26,15 @@ _KINDS = {
 def kinds() -> list[str]:
     """Return the kinds of layer that this release can describe."""
     return [kind for kind, row in _KINDS.items() if row[0] or traits.layer_configs]
+
+
+def kind_of(name: str) -> tuple[str, str]:
+    """Return the kind of a group with this manager or spec, and its window's name."""
+    for kind in get_args(Kind):
+        spec, manager, window = _KINDS[kind]
+        if name in (f"{spec}Spec", f"{manager}Manager"):
+            return kind, window or ""
+    return name, ""
 
 
 def spec_class(kind: str) -> Any:

@@ -79,12 +79,16 @@ class NullWorker:
         self.blocks_stored += sum(len(j.src_spec.block_ids) for j in stores.values())
         return offload_report(self._scheduler, loads, stores)
 
+    def sample(self, name: str, count: int) -> list[int]:
+        """Return a request's next tokens."""
+        return [self.reply_tokens.get(name, REPLY_TOKEN)] * count
+
     def execute(self, output: Any) -> Any:
         drafts, sampled = output.scheduled_spec_decode_tokens, {}
         for name in output.num_scheduled_tokens:
             samples = not self._requests[name].is_prefill_chunk
             count = samples * (1 + (len(drafts.get(name, ())) + 1) // 2)
-            sampled[name] = [self.reply_tokens.get(name, REPLY_TOKEN)] * count
+            sampled[name] = self.sample(name, count)
         jobs = output.kv_connector_metadata
         if jobs is None:
             return step_result(sampled)
@@ -240,15 +244,10 @@ class Simulator:
             self.step()
             if count % _PATIENCE == 0:
                 # A request that is preempted again and again gets no further.
-                before, furthest = (
-                    furthest,
-                    {
-                        name: max(
-                            r.num_tokens + r.num_computed_tokens, furthest.get(name, 0)
-                        )
-                        for name, r in requests.items()
-                    },
-                )
+                before, furthest = furthest, {}
+                for name, request in requests.items():
+                    progress = request.num_tokens + request.num_computed_tokens
+                    furthest[name] = max(progress, before.get(name, 0))
                 if requests and before == furthest:
                     raise Stalled(f"requests {', '.join(requests)} are stuck")
         while self._in_flight and not requests:

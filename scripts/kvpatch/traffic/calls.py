@@ -1,8 +1,6 @@
 """Requests as runs of equal tokens, and the most that each could reuse."""
 
-import hashlib
 import itertools
-import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,13 +83,6 @@ class Workload:
     @cached_property
     def longest(self) -> int:
         return max(call.length + call.reply_length for call in self.calls)
-
-    @cached_property
-    def digest(self) -> str:
-        content = [
-            (c.prompt, c.reply_runs, c.session, c.message_ends) for c in self.calls
-        ]
-        return hashlib.sha256(pickle.dumps(content)).hexdigest()
 
 
 class Node:

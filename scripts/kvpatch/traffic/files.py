@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import UsageError
 
 MAX_RECORD_MIB = 128
 _OPENERS: dict[bytes, Callable[..., TextIO]] = {
@@ -23,13 +23,11 @@ _OPENERS: dict[bytes, Callable[..., TextIO]] = {
 _NOT_TEXT = "not UTF-8: save it so, plain or compressed with xz, gzip or bzip2"
 
 
-class BadInput(KvpatchError):
-    def __init__(self, place: object, problem: object) -> None:
-        super().__init__(Exit.USAGE, f"{place}: {problem}")
+class BadInput(UsageError):
+    """Takes the place, and then the problem."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        place, _, problem = str(self).partition(": ")
-        return BadInput, (place, problem)
+    def __init__(self, *parts: object) -> None:
+        super().__init__(": ".join(map(str, parts)))
 
 
 class Ledger:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import KvpatchError, UsageError
 from kvpatch.sim.capabilities import has_module, vllm
 
 
@@ -13,29 +13,23 @@ def parse_flags(model: str, flags: Sequence[str], strict: bool) -> argparse.Name
 
     def refuse(message: str) -> NoReturn:
         reason = " ".join(message.split())
-        raise KvpatchError(Exit.USAGE, f"vllm serve would refuse its flags: {reason}")
+        raise UsageError(f"vllm serve would refuse its flags: {reason}")
 
     places = (f"entrypoints.{name}" for name in ("common", "launchers", "openai"))
-    module = next(
-        vllm(f"{place}.cli_args")
-        for place in places
-        if has_module(place) and has_module(f"{place}.cli_args")
-    )
+    modules = (f"{place}.cli_args" for place in filter(has_module, places))
+    module = vllm(next(filter(has_module, modules)))
     parser = module.make_arg_parser(
         vllm("utils.argparse_utils").FlexibleArgumentParser()
     )
     parser.error = refuse
     if not strict:
         known = parser.parse_known_args
-        parser.parse_known_args = lambda *args, **kwargs: (
-            known(*args, **kwargs)[0],
-            [],
-        )
+        parser.parse_known_args = lambda *args, **more: (known(*args, **more)[0], [])
     try:
         args = parser.parse_args([model, *flags])
     except SystemExit:
         message = "`vllm serve --help` lists the flags that go after --"
-        raise KvpatchError(Exit.USAGE, message) from None
+        raise UsageError(message) from None
     except (KvpatchError, ImportError):
         raise
     except Exception as error:  # From reading the file that --config names.

@@ -1,11 +1,15 @@
 """How a trace is read, and the flags for that, which every command shares."""
 
 import argparse
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-PARTIAL_BLOCK = ("continued", "own", "dropped")
+from kvpatch.command import Command, whole_number
+
+PARTIAL_BLOCK = {
+    "continued": "the conversation's next, longer prompt is taken to continue it",
+    "own": "only a resend is taken to share it",
+    "dropped": "it is cut off",
+}
 
 
 @dataclass(frozen=True)
@@ -25,75 +29,43 @@ class Options:
     """Longer prompts are left out, and replies end there, as on the server."""
 
 
-def whole_number(least: int, most: int = 1 << 24) -> Callable[[str], int]:
-    """An argparse type."""
-
-    def parse(text: str) -> int:
-        digits = text.strip()
-        if not digits.isdecimal():
-            raise argparse.ArgumentTypeError(f"`{text}` is not a whole number")
-        if len(digits) > 20 or int(digits) > most:
-            raise argparse.ArgumentTypeError(f"the limit is {most:,}")
-        if int(digits) < least:
-            raise argparse.ArgumentTypeError(f"give {least} or more")
-        return int(digits)
-
-    return parse
-
-
-def add_flags(add: Callable[..., Any], max_requests: int | None) -> None:
-    """`add` is a parser's `add_argument`."""
-    add(
-        "--max-requests",
-        type=whole_number(1),
-        default=max_requests,
-        metavar="N",
-        help="sample a longer trace by conversation, and shrink the pool to match "
-        f"(default: {max_requests or 'no limit'})",
-    )
-    add(
-        "--trace-lines",
-        type=whole_number(1),
-        metavar="N",
-        help="replay the first N records only",
-    )
+def add_flags(command: Command) -> None:
+    add, positive = command.value, whole_number(1)
+    text = "sample a longer trace by conversation, and shrink the pool to match"
+    add("--max-requests", "N", text, positive, default=2000)
+    add("--trace-lines", "N", "replay the first N records only", positive)
     add(
         "--trace-block",
-        type=whole_number(1),
-        metavar="TOKENS",
-        help="tokens for each hash id, where the trace doesn't say "
+        "TOKENS",
+        "tokens for each hash id, where the trace doesn't say "
         "(default: 64 for sessions, 512 for Mooncake's format)",
+        positive,
     )
     add(
         "--trace-tail",
-        type=whole_number(0),
-        metavar="TOKENS",
-        help="with hash ids: tokens at a prompt's end that its follow-up replaces "
+        "TOKENS",
+        "with hash ids: tokens at a prompt's end that its follow-up replaces "
         "(default: what the trace shows)",
+        whole_number(0),
     )
     add(
         "--trace-reply",
-        type=whole_number(1),
+        "TOKENS",
+        "with hash ids: cut replies, which no later prompt can reuse, to this "
+        "length; also the length of a reply that a log lacks",
+        positive,
         default=Options.max_reply,
-        metavar="TOKENS",
-        help="with hash ids: cut replies, which no later prompt can reuse, to this "
-        "length; also the length of a reply that a log lacks (default: %(default)s)",
     )
     add(
         "--trace-partial-block",
+        "|".join(PARTIAL_BLOCK),
+        "in Mooncake's format, a prompt's last partial block is continued by the "
+        "next turn, is that prompt's own, or is dropped",
         choices=PARTIAL_BLOCK,
         default=Options.partial_block,
-        help="in Mooncake's format, a prompt's last partial block is continued by the "
-        "next turn, is that prompt's own, or is dropped (default: %(default)s)",
     )
-    add(
-        "--trace-stagger",
-        type=whole_number(0),
-        default=Options.stagger,
-        metavar="SECONDS",
-        help="start sessions this far apart, if all their clocks start at the same "
-        "time (default: %(default)s)",
-    )
+    text = "start sessions this far apart, if all their clocks start at the same time"
+    add("--trace-stagger", "SECONDS", text, whole_number(0), default=Options.stagger)
 
 
 def from_flags(args: argparse.Namespace) -> Options:

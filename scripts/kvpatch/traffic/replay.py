@@ -4,11 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, get_args
 
 import numpy as np
 
-from kvpatch.sim import Layout, NullWorker, Simulator, step_result
+from kvpatch.sim import Layout, NullWorker, Simulator
 from kvpatch.sim.layout import Kind
 from kvpatch.traffic.calls import Call, Run, Workload
 
@@ -71,19 +72,16 @@ class _Worker(NullWorker):
         runs = *call.reply_start, (call.reply[0], 1)
         self.replies[name] = deque(t for t, count in runs for _ in range(count))
 
+    def sample(self, name: str, count: int) -> list[int]:
+        reply = self.replies[name]
+        return [reply.popleft() if len(reply) > 1 else reply[0] for _ in range(count)]
+
     def execute(self, output: Any) -> Any:
-        drafts, sampled = output.scheduled_spec_decode_tokens, {}
         for name, count in output.num_scheduled_tokens.items():
-            request, reply = self._requests[name], self.replies[name]
+            request = self._requests[name]
             unread = request.num_prompt_tokens - request.num_computed_tokens + count
             self.prefilled += min(max(unread, 0), count)
-            accepted = 1 + (len(drafts.get(name, ())) + 1) // 2
-            sampled[name] = [
-                reply.popleft() if len(reply) > 1 else reply[0]
-                for _ in range(0 if request.is_prefill_chunk else accepted)
-            ]
-        jobs = output.kv_connector_metadata
-        return step_result(sampled, self._transfer(jobs) if self._offloads else None)
+        return super().execute(output)
 
 
 class _Shortcut:
@@ -155,9 +153,7 @@ class Replayer:
 
         while waiting or running:
             busy = {calls[index].session for index in running}
-            for index in [
-                waiting[i] for i in range(min(len(waiting), _LOOKAHEAD * in_flight))
-            ]:
+            for index in list(islice(waiting, _LOOKAHEAD * in_flight)):
                 if len(running) < in_flight and calls[index].session not in busy:
                     waiting.remove(index)
                     busy.add(calls[index].session)
@@ -177,10 +173,8 @@ class Replayer:
 
     def _add(self, simulator: Simulator, index: int) -> Any:
         call, match = self._workload.calls[index], self._workload.matches[index]
-        unit, lookahead = (
-            simulator.scheduler.hash_block_size,
-            simulator.layout.lookahead,
-        )
+        unit = simulator.scheduler.hash_block_size
+        lookahead = simulator.layout.lookahead
         if self._hashed_by != (unit, lookahead):
             self._hashed_by, self._hashes = (unit, lookahead), {}
         source, shared = match.call, match.tokens

@@ -4,16 +4,11 @@ import bisect
 
 from kvpatch.traffic import conversations, formats, log_lines, texts
 from kvpatch.traffic.files import BadInput, Ledger
-from kvpatch.traffic.options import Options
+from kvpatch.traffic.options import PARTIAL_BLOCK, Options
 from kvpatch.traffic.records import UNNAMED, Record
 from kvpatch.traffic.server_log import ServerLog
 from kvpatch.traffic.tokenizing import Source
 
-_PARTIAL_BLOCK = {
-    "continued": "the conversation's next, longer prompt is taken to continue it",
-    "own": "only a resend is taken to share it",
-    "dropped": "it is cut off",
-}
 _EVIDENCE = 20_000
 """So many requests from the top show the tail that follow-ups replace."""
 
@@ -47,9 +42,7 @@ class Sample:
         numbers = self._grouping.numbers()
         budget = options.max_requests or self.requests
         chosen = conversations.sample(numbers[: self.requests], budget)
-        evidence = (
-            () if self.format == formats.TEXT else range(len(numbers))[:_EVIDENCE]
-        )
+        evidence = range(0 if self.format == formats.TEXT else len(numbers))[:_EVIDENCE]
         wanted_entries = {self._entries[index] for index in (*chosen, *evidence)}
         indices = (n for n, x in enumerate(self._entries) if x in wanted_entries)
         found = dict(zip(indices, reader.fetch(wanted_entries), strict=True))
@@ -99,7 +92,7 @@ class Sample:
         if self.format == formats.MOONCAKE:
             notes.append(
                 "The format doesn't record what follows a last partial block: "
-                f"{_PARTIAL_BLOCK[options.partial_block]} (--trace-partial-block)."
+                f"{PARTIAL_BLOCK[options.partial_block]} (--trace-partial-block)."
             )
         if self.format != formats.TEXT:
             notes.append(

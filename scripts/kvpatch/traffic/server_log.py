@@ -4,7 +4,7 @@ import ast
 import bisect
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -16,6 +16,7 @@ CAPTURE = (
     "start the server with VLLM_LOGGING_LEVEL=DEBUG and --enable-log-requests "
     "--enable-log-outputs, and without --max-log-len"
 )
+# Each group has its method, `_on_NAME`.
 _MESSAGE = re.compile(
     r"Request (?P<body>\S+) JSON body: "
     r"|Request (?P<prompt>\S+) details: prompt: "
@@ -65,20 +66,11 @@ class ServerLog:
     def scan(self) -> Iterator[Record]:
         """Yield every request, without its reply."""
         ledger = self._ledger
-        handlers: dict[str | None, Callable[[str, str], Record | None]] = {
-            "body": self._on_body,
-            "prompt": self._on_prompt,
-            "request": self._on_request,
-            "delta": self._on_delta,
-            "reply": self._on_reply,
-            "flags": self._on_flags,
-            "rate": self._on_rate,
-        }
         for line, text in numbered_lines(ledger.path):
             ledger.line, message = line, log_lines.message(text)
             if match := _MESSAGE.match(message):
                 name, rest = match[match.lastindex or 0], message[match.end() :]
-                if record := handlers[match.lastgroup](name, rest):
+                if record := getattr(self, f"_on_{match.lastgroup}")(name, rest):
                     yield record
         if not self._requests:
             raise BadInput(ledger.path, f"this log of vLLM's has no prompt: {CAPTURE}")

@@ -80,25 +80,21 @@ def tenants(requests: int = TENANT_REQUESTS) -> Workload:
     text = _Writer()
     sessions = itertools.count()
 
-    def tenant(system: tuple[Run, ...], questions: int) -> list[Call]:
-        session = next(sessions)
-        return [
-            Call((*system, text(TENANT_QUESTION)), text(SHORT_REPLY), session)
-            for _ in range(questions)
-        ]
-
     live: list[list[Call]] = [[] for _ in range(LIVE_TENANTS)]
     calls = []
     for _ in range(requests):
         if text.random.random() < ONE_OFF_SHARE:
-            calls.append(
-                Call((text(TENANT_PROMPT),), text(SHORT_REPLY), next(sessions))
-            )
+            prompt = (text(TENANT_PROMPT),)
+            calls.append(Call(prompt, text(SHORT_REPLY), next(sessions)))
             continue
         waiting = text.random.choice(live)
         if not waiting:
             questions = text.random.randint(*TENANT_QUESTIONS)
-            waiting += tenant((text(TENANT_PROMPT),), questions)
+            system, session = text(TENANT_PROMPT), next(sessions)
+            waiting += [
+                Call((system, text(TENANT_QUESTION)), text(SHORT_REPLY), session)
+                for _ in range(questions)
+            ]
         calls.append(waiting.pop())
     return Workload("tenants", tuple(calls))
 

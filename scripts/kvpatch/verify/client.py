@@ -9,9 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from kvpatch.errors import Exit, KvpatchError
-from kvpatch.verify.replies import Reply, Tokens
-from kvpatch.verify.script import new_salt
+from kvpatch.errors import UsageError
+from kvpatch.verify.script import Reply, Tokens, new_salt
 from kvpatch.verify.transport import Body, Refused, Transport, in_background, one_line
 
 TOP_LOGPROBS = 10
@@ -35,7 +34,7 @@ class Client:
         if self.model not in lengths:
             choices = one_line(" or ".join(lengths))
             message = f"{self.name} has no {model}: use --model {choices}"
-            raise KvpatchError(Exit.USAGE, message)
+            raise UsageError(message)
         # An adapter states none, and has that of its base model.
         self.max_length = lengths[self.model] or max(lengths.values()) or math.inf
         self._states_hits = False

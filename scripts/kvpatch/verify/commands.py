@@ -1,13 +1,14 @@
 """The `verify` command."""
 
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 
-from kvpatch.errors import Exit, KvpatchError, note
+from kvpatch.command import Command, whole_number
+from kvpatch.errors import Exit, KvpatchError, Undecided, note
 from kvpatch.report import Report
 from kvpatch.verify import report
 from kvpatch.verify.judge import Verdict, judge
 from kvpatch.verify.meter import Meter, cost_of
-from kvpatch.verify.plan import make_plan
+from kvpatch.verify.plan import LENGTH, make_plan
 from kvpatch.verify.script import Script
 
 _CODES = {
@@ -26,14 +27,43 @@ _WORDS = (
 _WITHOUT_TOKENIZER = list(range(256, 512))
 
 
+def _positive(text: str) -> float:
+    if not 0 < float(text) <= 1e6:
+        raise ArgumentTypeError("give a number above 0, and up to a million")
+    return float(text)
+
+
+def declare(parser: Command) -> None:
+    command = parser.add("verify", verify)
+    add = command.value
+    add("url", "URL", "one vLLM server, such as http://localhost:8000")
+    add("--model", "MODEL", "the served model to ask (default: the first)")
+    for option, text in [
+        ("--length", f"the longest prompts pass this window (default: {LENGTH})"),
+        ("--block-size", "the server's largest block (default: from /metrics)"),
+        ("--unit", "its --prefix-match-unit (default: from /metrics)"),
+    ]:
+        add(option, "TOKENS", text, whole_number(1, 1_000_000))
+    add("--seed", "SEED", "for the prompts (default: 0)", int, default=0)
+    add("--timeout", "SECONDS", "for each request", _positive, default=120)
+    add("--time-limit", "SECONDS", "for all of them", _positive, default=3600)
+    command.flag("--dry-run", "only say how many tokens it would send")
+
+
 def verify(args: Namespace) -> Report:
+    """Test that a running server says the same from its cache as from nothing.
+
+    Sends a bounded script under salts of its own, and compares warm with cold logprobs.
+    Exits 0 for right, 1 for wrong and 7 for can't tell. The API key comes from
+    VLLM_API_KEY.
+    """
     try:
         return _verify(args)
     except KvpatchError:
         raise
     except Exception as error:  # Python would exit with 1, which means "wrong".
         message = f"verify itself failed, and judged nothing: report {error!r:.200}"
-        raise KvpatchError(Exit.UNKNOWN, message) from error
+        raise Undecided(message) from error
 
 
 def _verify(args: Namespace) -> Report:

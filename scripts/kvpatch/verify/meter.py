@@ -8,8 +8,7 @@ from dataclasses import replace
 from kvpatch.errors import note
 from kvpatch.verify.judge import REPLAYS
 from kvpatch.verify.plan import Plan, Scene
-from kvpatch.verify.replies import Reply, Tokens
-from kvpatch.verify.script import Script, Server
+from kvpatch.verify.script import Reply, Script, Server, Tokens
 
 PROGRESS_SECONDS = 5.0
 
@@ -41,7 +40,7 @@ class Meter:
 
     def _count(self, prompts: Sequence[Tokens]) -> None:
         if self._server and time.monotonic() - self._noted >= PROGRESS_SECONDS:
-            note(f"sent {self.sent:,} of the usual {self._usual:,}")
+            note(f"sent {self.sent:,}; a run with no replay sends {self._usual:,}")
             self._noted = time.monotonic()
         self.sent += sum(map(len, prompts))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import UsageError
 
 LENGTH = 4096
 """Hybrid models don't state their window, and few have one longer than this."""
@@ -82,10 +82,9 @@ def _stated_block(stated: Mapping[str, int], max_length: float) -> int:
     largest = min(max_length - 1, _LARGEST_STATED)
     blocks = [stated[n] for n in _BLOCK_FIELDS if 0 < stated.get(n, 0) <= largest]
     if not blocks:
-        raise KvpatchError(
-            Exit.USAGE,
+        raise UsageError(
             "the server's /metrics gives no usable block size: give --block-size, "
-            "and --unit if the server has one",
+            "and --unit if the server has one"
         )
     return max(blocks)
 
@@ -99,10 +98,9 @@ def _short_lengths(block: int, unit: int, longest: float) -> list[int]:
         burst = last + 2 * block
         if burst <= longest:
             return sorted({end - 1, end, end + 1, inside, last})
-    raise KvpatchError(
-        Exit.USAGE,
+    raise UsageError(
         f"blocks of {block} take requests of {burst + TAIL + STEPS} tokens: "
-        "serve with a larger --max-model-len",
+        "serve with a larger --max-model-len"
     )
 
 

@@ -22,33 +22,20 @@ def lines(found: Judgement, block: int) -> list[str]:
         known = [c for c in its if c.warm.hit is not None]
         hits = [c.warm.hit for c in known if c.warm.hit]
         share = sum(hits) / max(1, sum(c.prompt_tokens for c in known))
-        counts = (
-            f"{len(hits)} of {len(known)}",
-            sum(hit % block > 0 for hit in hits),
-            f"{share:.0%}",
-        )
+        inside = sum(hit % block > 0 for hit in hits)
+        counts = [f"{len(hits)} of {len(known)}", str(inside), f"{share:.0%}"]
         warm = median(c.warm.seconds for c in its)
         cold = median(c.cold.seconds for c in its)
         worst = max(c.distance for c in its)
-        rows.append(
-            (
-                kind,
-                str(len(its)),
-                *(str(count) if known else "?" for count in counts),
-                f"{worst:.2g}" + " !" * (worst > scale.limit),
-                f"{warm * 1000:.0f} ms, cold {cold * 1000:.0f} ms",
-            )
-        )
-    return [
-        f"{found.verdict.value.capitalize()}: {found.reason}.",
-        "",
-        *columns(rows),
-        "",
-        (
-            f"Most cold runs differ by up to {scale.noise:.2g}, so the limit is "
-            f"{scale.limit:.2g}. {PASSAGE} wrong tokens make {scale.signal:.2g}."
-        ),
-    ]
+        gap = f"{worst:.2g}" + " !" * (worst > scale.limit)
+        times = f"{warm * 1000:.0f} ms, cold {cold * 1000:.0f} ms"
+        rows.append([kind, str(len(its)), *(counts if known else "???"), gap, times])
+    verdict = f"{found.verdict.value.capitalize()}: {found.reason}."
+    scales = (
+        f"Most cold runs differ by up to {scale.noise:.2g}, so the limit is "
+        f"{scale.limit:.2g}. {PASSAGE} wrong tokens make {scale.signal:.2g}."
+    )
+    return [verdict, "", *columns(rows), "", scales]
 
 
 def fields(found: Judgement) -> dict[str, Any]:

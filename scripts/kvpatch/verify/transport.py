@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from kvpatch.errors import Exit, KvpatchError
+from kvpatch.errors import KvpatchError, Unavailable, UsageError
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _MAX_BYTES = 64 << 20
@@ -34,7 +34,7 @@ _MISREADINGS = (
 T = TypeVar("T")
 
 
-class Refused(KvpatchError):
+class Refused(Unavailable):
     """The server answered, with an error."""
 
 
@@ -73,7 +73,7 @@ class Transport:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             message = f"{KEY_VARIABLE} is not one line of ASCII: mend it"
-            raise KvpatchError(Exit.USAGE, message)
+            raise UsageError(message)
 
     def call(
         self,
@@ -110,7 +110,10 @@ class Transport:
             json=payload,
             headers=headers,
             auth=self._sign if self._key else None,
-            proxies=dict(_NO_PROXIES) if _is_local(self._root) else None,
+            # A proxy would see the key, and reach a machine other than the one meant.
+            proxies=dict(_NO_PROXIES)
+            if is_local(urlsplit(self._root).hostname or "")
+            else None,
             timeout=2 * self._timeout,  # Only ends a thread that nobody waits for.
             stream=True,
             allow_redirects=False,
@@ -134,7 +137,7 @@ class Transport:
         return self.failure(f"took over {self._timeout:g} s to answer: raise --timeout")
 
     def failure(self, problem: str) -> KvpatchError:
-        return KvpatchError(Exit.ENVIRONMENT, f"{self.name} {one_line(problem)}")
+        return Unavailable(f"{self.name} {one_line(problem)}")
 
     def refusal(self, status: int, content: bytes) -> Refused:
         text = content.decode(errors="replace")
@@ -149,7 +152,7 @@ class Transport:
             advice = "give the URL that has /v1/completions below it"
         said = one_line(text[:200])
         message = f"{self.name} answered {status} ({said}): {advice}"
-        return Refused(Exit.ENVIRONMENT, message)
+        return Refused(message)
 
 
 def one_line(text: str) -> str:
@@ -162,12 +165,10 @@ def _root_of(url: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             path = parts.path.rstrip("/").removesuffix("/v1")
             return f"{parts.scheme}://{parts.netloc}{path}"
-    raise KvpatchError(Exit.USAGE, "write the server's URL as http://HOST:PORT")
+    raise UsageError("write the server's URL as http://HOST:PORT")
 
 
-def _is_local(url: str) -> bool:
-    """A proxy would see the key, and reach a machine other than the one meant."""
-    host = urlsplit(url).hostname or ""
+def is_local(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

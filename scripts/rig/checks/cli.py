@@ -2,16 +2,17 @@
 
 import argparse
 import os
-import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
-from kvpatch.errors import KvpatchError
+from kvpatch.command import Command, whole_number
 from kvpatch.pins import Pin, Tier, all_pins, get_pin
 from kvpatch.series import read_series
+from kvpatch.side import CORES
 from rig import bootstrap, environment, preload, trees
 from rig.checks import pytests, stages
 from rig.checks.jobs import Finished, Job, run_all
@@ -30,7 +31,7 @@ _FAILURES_SHOWN = 20
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Command(
         prog="scripts/test",
         description="Set up what is missing, then prove the series.",
         epilog="stages:\n"
@@ -40,72 +41,46 @@ def _parser() -> argparse.ArgumentParser:
         + "\nThe exit status is 0 if everything passed and 1 if anything failed.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add = parser.add_argument
-    add("--pin", action="append", help="test this release, such as 0.28.0; repeatable")
+    add, add_more = parser.value, partial(parser.value, action="append")
+    add_more("--pin", "VERSION", "test this release, such as 0.28.0; repeatable")
     extent = parser.add_mutually_exclusive_group().add_argument
-    extent(
-        "--all",
-        action="store_true",
-        help="test every release, and add the tests marked slow",
-    )
+    extent("--all", action="store_true", help="every release, and the slow tests too")
     extent("--slow", action="store_true", help="run only the tests marked slow")
-    extent(
-        "--rebased",
-        metavar="VERSION",
-        help="judge this release's series in a few minutes, after `kvpatch rebase`",
-    )
-    add("--stage", action="append", choices=STAGES, help="run this stage; repeatable")
+    text = "judge this release's series in a few minutes, after `kvpatch rebase`"
+    extent("--rebased", metavar="VERSION", help=text)
+    add_more("--stage", "STAGE", "run this stage; repeatable", choices=STAGES)
+    add_more("--patch", "NAME", "run the patches stage on this patch alone; repeatable")
+    add("--jobs", "N", "processes to run at once", whole_number(1), default=CORES)
     add(
-        "--patch",
-        action="append",
-        metavar="NAME",
-        help="run the patches stage on this patch alone; repeatable",
+        "--tree", "TREE", "a vLLM tree to test instead of the series", trees.source_tree
     )
-    add("--jobs", type=int, help="processes to run at once (default: the cores)")
-    add("--tree", type=Path, help="test this vLLM source tree instead of the series")
-    add(
-        "--upstream",
-        nargs=argparse.REMAINDER,
-        help="give all that follows to pytest, inside the vLLM tree, and do no more",
-    )
+    text = "give all that follows to pytest, inside the vLLM tree, and do no more"
+    add("--upstream", "ARGS", text, nargs=argparse.REMAINDER)
     return parser
 
 
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    if args.jobs is not None and args.jobs < 1:
-        parser.error("--jobs must be 1 or more")
     if args.slow and (args.patch or set(args.stage or ()) - {*stages.WITH_SLOW_TESTS}):
         parser.error(f"--slow goes with {', '.join(stages.WITH_SLOW_TESTS)} only")
     if args.rebased and (args.pin or args.stage or args.patch or args.tree):
         parser.error("--rebased goes with --jobs only")
+    if args.tree and (args.patch or set(args.stage or ()) - {*_STAGES_FOR_ANY_TREE}):
+        parser.error(f"--tree goes with {', '.join(_STAGES_FOR_ANY_TREE)} only")
+    pins = [get_pin(version) for version in dict.fromkeys(args.pin or ())]
+    pins = pins or (all_pins() if args.all else [get_pin(args.rebased)])
+    known = {patch.name for pin in pins for patch in read_series(pin)}
+    if unknown := sorted(set(args.patch or ()) - known):
+        parser.error(f"there is no patch {unknown[0]!r}: see `kvpatch list`")
+    bootstrap.enter()
+    if args.upstream is not None:
+        _become_pytest(args.tree or trees.patched(pins[0]), args.upstream)
     if args.tree:
-        args.tree = args.tree.resolve()
-        if not (args.tree / "vllm" / "__init__.py").exists():
-            parser.error(f"{args.tree} is not a vLLM source tree")
-        if args.patch or set(args.stage or ()) - set(_STAGES_FOR_ANY_TREE):
-            parser.error(f"--tree goes with {', '.join(_STAGES_FOR_ANY_TREE)} only")
-    try:
-        pins = [get_pin(version) for version in dict.fromkeys(args.pin or ())]
-        pins = pins or (all_pins() if args.all else [get_pin(args.rebased)])
-        known = {patch.name for pin in pins for patch in read_series(pin)}
-        if unknown := sorted(set(args.patch or ()) - known):
-            parser.error(f"there is no patch {unknown[0]!r}: see `kvpatch list`")
-        bootstrap.enter()
-        if args.upstream is not None:
-            _become_pytest(args.tree or trees.patched(pins[0]), args.upstream)
-        if args.tree:
-            os.environ[trees.PIN_VARIABLE] = args.pin[0] if args.pin else ""
-            pins = [trees.pin_of(args.tree)]
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        jobs = stages.rebased_jobs(pins[0]) if args.rebased else _jobs(args, pins)
-        return _run(list(jobs), args.jobs or _cores())
-    except KvpatchError as error:
-        print(f"scripts/test: {error}", file=sys.stderr)
-        return error.code
-    except KeyboardInterrupt:
-        return 130
+        os.environ[trees.PIN_VARIABLE] = args.pin[0] if args.pin else ""
+        pins = [trees.pin_of(args.tree)]
+    jobs = stages.rebased_jobs(pins[0]) if args.rebased else _jobs(args, pins)
+    return _run(list(jobs), args.jobs)
 
 
 def _become_pytest(tree: Path, args: list[str]) -> None:
@@ -149,12 +124,6 @@ def _run(jobs: list[Job], workers: int) -> int:
             finished.append(done)
     finished.sort(key=lambda done: done.job.name)
     return _summarise(finished, time.monotonic() - start)
-
-
-def _cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _row(done: Finished) -> str:

@@ -1,8 +1,5 @@
 """A new release's hits beside the last one's, and the series' beside both."""
 
-import logging
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 
@@ -45,13 +42,11 @@ def check(old_stock: Path, stock: Path, patched: Path) -> Result:
 
 
 def _hits_on(tree: Path) -> dict[str, int]:
-    fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(1, fork, environment.activate, (tree,)) as process:
-        return process.submit(_hits).result()
+    with environment.side_on(tree) as side:
+        return side.call(_hits)
 
 
 def _hits() -> dict[str, int]:
-    logging.disable(logging.WARNING)
     hits = {}
     cases = product(_GROUPS, _RETENTIONS, (False, True), _SECOND)
     for name, retention, exports, second in cases:

@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from kvpatch.clashes import clashes, sources_in
+from kvpatch.files import cache_dir
 from kvpatch.git import Git
 from kvpatch.maintainer.changes import Change
 from kvpatch.maintainer.work import export_series
@@ -18,10 +19,7 @@ from kvpatch.pins import Pin
 from kvpatch.series import split_name
 from kvpatch.stock import STOCK
 from rig.checks.jobs import Result
-from rig.paths import ROOT, SCRATCH, cache_dir
-
-# The commands have no suffix, so the linters must be told of them.
-_COMMANDS = ("scripts/bench", "scripts/demo", "scripts/test")
+from rig.paths import ROOT, SCRATCH
 
 
 def check_ours() -> Result:
@@ -30,12 +28,10 @@ def check_ours() -> Result:
     result = Result()
     is_current = catalog.page() == catalog.page_path().read_text()
     result.check(is_current, "docs/patches.md is stale: run `kvpatch catalog`")
-    commands = [command for command in _COMMANDS if (ROOT / command).exists()]
     for args in (
-        ["ruff", "check", "--output-format=concise", ".", *commands],
-        ["ruff", "format", "--check", "--output-format=concise", ".", *commands],
+        ["ruff", "check", "--output-format=concise", "."],
+        ["ruff", "format", "--check", "--output-format=concise", "."],
         ["mypy"],
-        ["mypy", "--scripts-are-modules", *commands],
     ):
         run = _tool(ROOT, *args)
         lines = (run.stdout + run.stderr).splitlines()

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,26 +18,14 @@ from rig.checks.pytests import FAILED, PASSED, SKIPPED, WHOLE_RUN, Outcomes
 from rig.paths import SCRATCH
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A patch, as a commit of the series."""
-
-    name: str
-    commit: str
-    parent: str
-    files: list[str]
-    tests: list[str]
-    edited: list[str]
-    """Those of the tests that were there before."""
-
-    def leaves_alone(self, before: "_Step") -> bool:
-        """Whether it follows that patch, and edits no helper and none of its tests."""
-        edited = {path for path in self.files if path.startswith("tests/")}
-        return (
-            self.parent == before.commit
-            and all(Path(path).name.startswith("test_") for path in edited)
-            and edited.isdisjoint(test.partition("::")[0] for test in before.tests)
-        )
+def _leaves_alone(step: Change, before: Change) -> bool:
+    """Whether it follows that patch, and edits no helper and none of its tests."""
+    edited = {path for path in step.files() if path.startswith("tests/")}
+    return (
+        step.git.resolve(step.old) == before.new
+        and all(Path(path).name.startswith("test_") for path in edited)
+        and edited.isdisjoint(test.partition("::")[0] for test in before.tests())
+    )
 
 
 def check(pin: Pin, names: Sequence[str] = ()) -> Result:
@@ -55,29 +42,25 @@ def check(pin: Pin, names: Sequence[str] = ()) -> Result:
         commits = git("rev-list", "--reverse", f"{STOCK}..HEAD").split()
         _check_git_am(pin, series, tree, result)
         steps = [
-            _step(patch.name, f"{commit}^", commit, git)
+            Change(git, f"{commit}^", commit, patch.name)
             for patch, commit in zip(series, commits, strict=True)
             if patch in chosen
         ]
         _check_in_series(steps, tree, result)
         for patch, step in zip(chosen, steps, strict=True):
             needed = closure(series, [patch])
-            if step.tests and needed != _prefix(series, patch):
-                _check_alone(pin, needed, step, tree, result)
+            if step.tests() and needed != series[: series.index(patch) + 1]:
+                _check_alone(pin, needed, step, result)
     result.notes.insert(0, f"{len(chosen)} patches")
     return result
 
 
 def check_at_tip(tree: Path) -> Result:
     """Run every patch's tests once, on the whole series."""
-    tip = _step("the series", STOCK, "HEAD", Git(tree))
+    tip = Change(Git(tree), STOCK, "HEAD", "the series")
     result = Result()
-    _require_passes(tip.name, tip, _run(tree, tip.tests), result)
+    _require_passes(tip.name, tip, _run(tree, tip.tests()), result)
     return result
-
-
-def _prefix(series: list[Patch], patch: Patch) -> list[Patch]:
-    return series[: series.index(patch) + 1]
 
 
 def _check_git_am(pin: Pin, series: list[Patch], tree: Path, result: Result) -> None:
@@ -93,14 +76,7 @@ def _check_git_am(pin: Pin, series: list[Patch], tree: Path, result: Result) -> 
         result.check(same, f"git am does not give the series ({complaint(am)})")
 
 
-def _step(name: str, base: str, commit: str, git: Git) -> _Step:
-    change = Change(git, base, commit)
-    parent = git("rev-parse", base)
-    files = list(change.files())
-    return _Step(name, commit, parent, files, change.tests(), change.earlier_tests())
-
-
-def _check_in_series(steps: Sequence[_Step], tree: Path, result: Result) -> None:
+def _check_in_series(steps: Sequence[Change], tree: Path, result: Result) -> None:
     """Run each patch's tests without and with its code.
 
     Importing vLLM is most of a run. The code without a patch is the code with the
@@ -108,41 +84,39 @@ def _check_in_series(steps: Sequence[_Step], tree: Path, result: Result) -> None
     """
     git = Git(tree)
     for before, step in pairwise([None, *steps, None]):
-        due = before.tests if before else []
+        due = before.tests() if before else []
         outcomes: Outcomes = {}
-        if step and not step.tests:
+        if step and not step.tests():
             result.failures.append(f"{step.name}: adds no test")
         elif step:
-            shared = due if before and step.leaves_alone(before) else []
-            ran = _check_without(step, shared, git, result)
+            shared = due if before and _leaves_alone(step, before) else []
+            ran = _check_without(step, shared, result)
             outcomes = ran if shared else {}
         if before and due:
             where = f"{before.name}, in the series"
             if any(_outcomes_of(test, outcomes) != {PASSED} for test in due):
                 print(f"\n##### {where}")
-                git("reset", "--quiet", "--hard", before.commit)
+                git("reset", "--quiet", "--hard", before.new)
                 outcomes = _run(tree, due)
             _require_passes(where, before, outcomes, result)
 
 
-def _check_without(
-    step: _Step, other_tests: list[str], git: Git, result: Result
-) -> Outcomes:
+def _check_without(step: Change, other_tests: list[str], result: Result) -> Outcomes:
+    git = step.git
     print(f"\n##### {step.name}, without its code (failures are expected)")
-    git("reset", "--quiet", "--hard", step.commit)
-    if code := [path for path in step.files if not path.startswith("tests/")]:
+    git("reset", "--quiet", "--hard", step.new)
+    if code := [path for path in step.files() if not path.startswith("tests/")]:
         git("restore", "--source=HEAD^", "--staged", "--worktree", "--", *code)
-    outcomes = _run(git.cwd, [*other_tests, *step.tests])
-    failing = [test for test in step.tests if FAILED in _outcomes_of(test, outcomes)]
+    outcomes = _run(git.cwd, [*other_tests, *step.tests()])
+    failing = [test for test in step.tests() if FAILED in _outcomes_of(test, outcomes)]
     result.check(failing, f"{step.name}: its tests all pass without its code")
-    for test in step.tests:
+    for test in step.tests():
         print(f"{'fails' if test in failing else 'holds'} without {step.name}: {test}")
     return outcomes
 
 
-def _check_alone(
-    pin: Pin, needed: list[Patch], step: _Step, tree: Path, result: Result
-) -> None:
+def _check_alone(pin: Pin, needed: list[Patch], step: Change, result: Result) -> None:
+    tree = step.git.cwd
     where = f"{needed[-1].name}, with only what it requires"
     print(f"\n##### {where}")
     try:
@@ -150,15 +124,15 @@ def _check_alone(
     except KvpatchError as error:
         result.failures.append(f"{where}: {error}")
     else:
-        _require_passes(where, step, _run(tree, step.tests), result)
+        _require_passes(where, step, _run(tree, step.tests()), result)
 
 
 def _require_passes(
-    where: str, step: _Step, outcomes: Outcomes, result: Result
+    where: str, step: Change, outcomes: Outcomes, result: Result
 ) -> None:
-    for test in step.tests:
+    for test in step.tests():
         its = _outcomes_of(test, outcomes)
-        if its == {SKIPPED} and test in step.edited:
+        if its == {SKIPPED} and test in step.earlier_tests():
             print(f"upstream's marks skip {test} here")
             continue
         state = "fails" if FAILED in its else "did not run"

@@ -1,16 +1,15 @@
 """Runs pytest in a forked process, and reads back each test's outcome."""
 
 import gc
-import importlib
 import json
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from kvpatch import side
 from rig import environment
 from rig.checks.jobs import fork
 from rig.paths import ROOT
@@ -46,9 +45,7 @@ _CONFTEST_LIBRARIES = (
 
 def warm_up() -> None:
     """Do once what each of many runs of upstream's tests would do again."""
-    for name in _CONFTEST_LIBRARIES:
-        with suppress(ImportError):  # A miss costs only time.
-            importlib.import_module(name)
+    side.preload(*_CONFTEST_LIBRARIES)
     # For its messages torch notes where each custom op is, by a scan of all modules.
     if utils := sys.modules.get("torch._library.utils"):
         vars(utils)["get_source"] = lambda stacklevel: "vllm"

@@ -61,25 +61,21 @@ def pin_jobs(
     if "patches" in stages:
         yield Job(f"patches {version}", partial(patches.check, pin, patch_names), 200)
     if "e2e" in stages:
-        if not kernels.library_path(pin).exists():
-            yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
+        yield Job(f"kernels {version}", partial(_build_kernels, pin), 1000)
         cost = 250 if marks == QUICK else 900
         yield Job(f"e2e {version}", partial(_suite, marks, tree, "tests/engine"), cost)
 
 
 def _build_kernels(pin: Pin) -> Result:
     kernels.build(pin)
-    return Result(notes=["compiled and cached"])
+    return Result(passed=1)
 
 
 def _suite(marks: str, tree: Path | None, *paths: str) -> Result:
-    outcomes = pytests.ours(tree, *paths, "-m", marks)
-    result = Result(
-        passed=len(pytests.having(outcomes, pytests.PASSED)),
-        failures=pytests.having(outcomes, pytests.FAILED),
-    )
+    having = partial(pytests.having, pytests.ours(tree, *paths, "-m", marks))
+    result = Result(len(having(pytests.PASSED)), having(pytests.FAILED))
     if not result.passed and not result.failures and marks != SLOW:
         result.failures.append(f"no test ran in {' '.join(paths)}")
-    if skipped := pytests.having(outcomes, pytests.SKIPPED):
+    if skipped := having(pytests.SKIPPED):
         result.notes.append(f"{len(skipped)} skipped")
     return result

@@ -1,6 +1,5 @@
 """Every upstream test that passes on stock passes on the patched tree."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -57,24 +56,23 @@ LEFT_OUT = (
 
 def check(suite: str, stock: Path, patched: Path) -> Result:
     """Run the suite patched; then, on stock, every test that did not pass there."""
-    targets = SUITES[suite]
-    if not targets:
-        return _check_beyond(stock, patched)
-    return _run_both(targets, stock, patched)
+    if targets := SUITES[suite]:
+        return _run_both(targets, stock, patched)
+    return _check_beyond(stock, patched)
 
 
 def _check_beyond(stock: Path, patched: Path) -> Result:
     """Run the cleared files among those outside the suites that the series reaches."""
     pin = trees.pin_of(stock)
     changed = {
-        path.decode()
-        for patch in read_series(pin)
-        for path in re.findall(rb"(?m)^\+\+\+ b/(vllm/\S+)", patch.data)
+        f for patch in read_series(pin) for f in patch.files if f.startswith("vllm/")
     }
     folders = tuple(f"{folder}/" for suite in SUITES.values() for folder in suite)
     found = [f for f in importers.reached(stock, changed) if not f.startswith(folders)]
-    listing = Path(__file__).with_name(f"cleared-{pin.version}.txt")
-    cleared = listing.read_text().split() if listing.exists() else []
+    releases, *cleared = (
+        Path(__file__).with_name("cleared.txt").read_text().splitlines()
+    )
+    cleared = cleared if pin.version in releases.split() else []
     targets = [file for file in found if file in cleared]
     for file in found:
         if file not in cleared:

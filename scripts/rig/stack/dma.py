@@ -21,7 +21,7 @@ num_loads = 0
 
 
 class _Copy:
-    def __init__(self, move: Callable[[], None], is_load: bool) -> None:
+    def __init__(self, move: Callable[[], object], is_load: bool) -> None:
         self._move = move
         self._is_load = is_load
         self.done = False
@@ -70,7 +70,9 @@ class _ComputeStream(_Stream):
     wait_event = wait_stream
 
 
-class _Event:
+class _Event(_Stream):
+    """What a stream had yet to copy when the event was recorded."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.record()
 
@@ -84,10 +86,6 @@ class _Event:
             self.synchronize()
         return not _pending(self)
 
-    def synchronize(self) -> None:
-        for copy in self.copies:
-            copy.finish()
-
     def wait(self, stream: object = None) -> None:
         self.synchronize()
 
@@ -96,7 +94,7 @@ class _Event:
 
 
 def _pending(queue: object) -> list[_Copy]:
-    if isinstance(queue, _Stream | _Event):
+    if isinstance(queue, _Stream):
         return [copy for copy in queue.copies if not copy.done]
     return []
 
@@ -118,12 +116,8 @@ def _swap_blocks(
 ) -> None:
     """OffloadingConnector's one kernel. It relaxes the order for loads alone."""
     for run in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
-        move = partial(_move_bytes, *run)
+        move = partial(ctypes.memmove, *run)
         _entered[-1].copies.append(_Copy(move, is_load=is_src_access_order_any))
-
-
-def _move_bytes(target: int, source: int, size: int) -> None:
-    ctypes.memmove(target, source, size)
 
 
 class _SimpleBackend:

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kvpatch.files import cached
 from rig import models
-from rig.paths import cached
 
 _Shapes = dict[str, tuple[int, ...]]
 

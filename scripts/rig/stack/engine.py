@@ -1,19 +1,15 @@
 """An engine that has the GPU's model runner, interpreted by Triton on a CPU."""
 
 import enum
-import multiprocessing
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rig import overlay
-from rig.engine import OPTIONS, Engine, EngineError, Host, Reply, Tokens, largest_gap
+from rig.engine import Drafts, Engine, EngineError, Host, Reply, Tokens
 
 _OPTIONS: dict[str, Any] = {
-    **OPTIONS,
     "worker_cls": "rig.stack.worker.Worker",
     "disable_log_stats": False,
     # The interpreter's time grows with these, and compiles nothing to warm up.
@@ -33,9 +29,6 @@ _VARIABLES = {
     "VLLM_USE_V2_MODEL_RUNNER": "1",
 }
 
-Drafts = dict[tuple[int, int], list[float]]
-"""(tokens computed, position drafted from) -> the drafter's last hidden state."""
-
 
 class Fault(enum.Enum):
     """What a control breaks in the worker."""
@@ -44,23 +37,6 @@ class Fault(enum.Enum):
     LOST_DRAFTER_COPIES = "a new request gets no copy of a DFlash page"
     LOST_EXPORTS = "Mamba exports no checkpoint"
     LOST_LOADS = "loads from the CPU tier move nothing"
-
-
-@dataclass(frozen=True)
-class StackReply(Reply):
-    drafts: Drafts
-    transfer: dict[str, Any] | None
-    """What a prefiller gives its decoder: `kv_transfer_params`."""
-
-    def draft_distance(self, other: "StackReply") -> float:
-        """Return the largest difference between the two drafters' hidden states.
-
-        The target's logprobs can't show wrong KV in a drafter: it only drafts worse.
-        """
-        shared = self.drafts.keys() & other.drafts.keys()
-        if not shared:
-            raise ValueError("the replies have no draft at the same place")
-        return largest_gap((self.drafts[at], other.drafts[at]) for at in shared)
 
 
 def offloading(
@@ -75,63 +51,8 @@ def offloading(
     return {"kv_transfer_config": config}
 
 
-class Stack(Engine):
-    """An Engine whose replies are StackReply. `preload.libraries()` must come first.
-
-    With `exports`, Mamba exports checkpoints from inside a forward pass, as on a GPU.
-    """
-
-    def __init__(
-        self,
-        tree: Path,
-        kernels: Path,
-        model: Path,
-        *,
-        exports: bool = False,
-        variables: Mapping[str, str] | None = None,
-        **options: Any,
-    ) -> None:
-        edits = {overlay.STACK_VARIABLE: "runner exports" if exports else "runner"}
-        variables = {**_VARIABLES, **edits, **(variables or {})}
-        self._start(_StackHost, tree, kernels, model, _OPTIONS | options, variables)
-
-    def transfer(
-        self, prompt: Tokens, max_tokens: int, params: dict[str, Any]
-    ) -> StackReply:
-        """Decode one request that has these `kv_transfer_params`."""
-        extra_args = {"kv_transfer_params": params}
-        return self._call("generate", [prompt], max_tokens, None, extra_args)[0]
-
-    def forget(self) -> None:
-        """Empty the device's prefix cache, and leave a connector's."""
-        self._call("forget")
-
-    def set_fault(self, fault: Fault | None) -> None:
-        self._call("set_fault", fault)
-
-    def counters(self) -> Counter[str]:
-        """Return vLLM's Prometheus counters, without `vllm:`, and the host's own."""
-        return self._call("counters")
-
-    def addresses(self) -> set[str]:
-        """Return the address at each end of every socket that the engine has open."""
-        return self._call("addresses")
-
-    def close(self) -> None:
-        import psutil
-
-        with suppress(EngineError, OSError):
-            self._call("shut_down")
-        # The ranks of an engine that failed would outlive it.
-        with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self._process.pid).children():
-                child.terminate()
-        super().close()
-
-
-class _StackHost(Host):
+class StackHost(Host):
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
-        multiprocessing.current_process().daemon = False  # Ranks are its children.
         super().__init__(model, options)
         self.counts = Counter[str]()
         self.scheduler.schedule = self.schedule_and_count
@@ -151,21 +72,17 @@ class _StackHost(Host):
         self.counts["sync_loads"] += getattr(output, "has_sync_kv_loads", False)
         return output
 
-    def replies(self, timed_outputs: list[tuple[Any, float]]) -> list[Reply]:
+    def take_drafts(self) -> dict[str, Drafts]:
         # vLLM adds a suffix to each id. Of the ranks, the last has a drafter.
         taken = self.engine.collective_rpc("take_drafts")[-1]
-        drafts = {name.partition("-")[0]: its for name, its in taken.items()}
-        replies = super().replies(timed_outputs)
-        return [
-            StackReply(
-                **vars(reply),
-                drafts=drafts.get(output.request_id, {}),
-                transfer=output.kv_transfer_params,
-            )
-            for reply, (output, _) in zip(replies, timed_outputs, strict=True)
-        ]
+        return {name.partition("-")[0]: its for name, its in taken.items()}
+
+    def transfer(self, prompt: Tokens, count: int, params: dict[str, Any]) -> Reply:
+        """Decode one request that has these `kv_transfer_params`."""
+        return self.generate([prompt], count, None, {"kv_transfer_params": params})[0]
 
     def forget(self) -> None:
+        """Empty the device's prefix cache, and leave a connector's."""
         for _ in range(10):
             # As a server's loop would, go on until the connector has made its stores.
             while self.scheduler.has_requests():
@@ -173,13 +90,14 @@ class _StackHost(Host):
             if self.engine.reset_prefix_cache():
                 return
             # Simple offload hears of a store's end only while some request runs.
-            self.generate([[0]], 1, None)
+            self.generate([[0]])
         raise EngineError("blocks are still held with no request running")
 
     def set_fault(self, fault: Fault | None) -> None:
         self.engine.collective_rpc("set_fault", args=(fault and fault.name,))
 
     def counters(self) -> Counter[str]:
+        """Return vLLM's Prometheus counters, without `vllm:`, and the host's own."""
         from vllm.v1.metrics import reader
 
         totals = self.counts.copy()
@@ -190,6 +108,7 @@ class _StackHost(Host):
         return totals
 
     def addresses(self) -> set[str]:
+        """Return the address at each end of every socket that the engine has open."""
         import psutil
 
         engine = psutil.Process()
@@ -204,3 +123,28 @@ class _StackHost(Host):
     def shut_down(self) -> None:
         """Stop the ranks, which would leave shared memory behind if killed."""
         self.engine.engine_core.shutdown()
+
+
+class Stack(Engine):
+    """`preload.libraries()` must come first.
+
+    With `exports`, Mamba exports checkpoints from inside a forward pass, as on a GPU.
+    """
+
+    host = StackHost
+
+    def __init__(self, *paths: Any, exports: bool = False, **options: Any) -> None:
+        edits = {overlay.STACK_VARIABLE: "runner exports" if exports else "runner"}
+        options["variables"] = _VARIABLES | edits | options.get("variables", {})
+        super().__init__(*paths, **_OPTIONS | options)
+
+    def close(self) -> None:
+        import psutil
+
+        with suppress(EngineError):
+            self.shut_down()
+        # The ranks of an engine that failed would outlive it.
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self._side.pid).children():
+                child.terminate()
+        super().close()

@@ -1,14 +1,13 @@
 """NIXL between two engines on this machine, over loopback."""
 
-import socket
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+from kvpatch.files import cached
 from rig import bootstrap
-from rig.paths import cached
-from rig.server import HOST
+from rig.server import HOST, free_port
 
 _VERSION = "1.5.1"
 
@@ -34,15 +33,13 @@ def library() -> Path:
 
 def options(engine_id: str) -> dict[str, Any]:
     """Return a Stack's options for one side. Use them at once: they name a port."""
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
     return {
         "variables": {
             # UCX would listen on every interface.
             "UCX_TLS": "tcp,self",
             "UCX_NET_DEVICES": "lo",
             "VLLM_NIXL_SIDE_CHANNEL_HOST": HOST,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
         },
         "kv_transfer_config": {
             "kv_connector": "NixlConnector",

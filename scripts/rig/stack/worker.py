@@ -9,8 +9,9 @@ from unittest import mock
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from rig.engine import Drafts
 from rig.stack import dma, interpreter
-from rig.stack.engine import Drafts, Fault
+from rig.stack.engine import Fault
 
 _EXPORT = (
     "vllm.model_executor.layers.mamba.checkpoint.MambaPrefillCheckpointExporter.export"

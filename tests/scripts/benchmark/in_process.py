@@ -4,11 +4,11 @@ from concurrent.futures import Future
 
 import pytest
 
-from benchmark import layouts
 from benchmark.sides import Sides
+from kvpatch.advise import description
 from rig import overlay
 
-LAYOUT = layouts.parse("mine", [(1, "full page=64; swa page=64 window=128; unit=16")])
+LAYOUT = description.load("full page=64; swa page=64 window=128; unit=16").layout
 
 
 class InProcess:

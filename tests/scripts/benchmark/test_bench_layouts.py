@@ -3,6 +3,7 @@
 import pytest
 
 from benchmark import layouts
+from kvpatch.advise import description
 from kvpatch.sim import Group, Layout
 from kvpatch.traffic.files import BadInput
 
@@ -98,4 +99,4 @@ def test_an_unknown_name_gets_the_known_ones():
 
 def test_settings_alone_are_no_layout():
     with pytest.raises(BadInput, match="no group"):
-        layouts.parse("mine", [(1, "unit=16")])
+        description.parse("mine", [(1, "unit=16")], dense=False)

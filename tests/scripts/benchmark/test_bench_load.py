@@ -16,7 +16,7 @@ def test_each_case_has_a_row(monkeypatch):
     }.items():
         monkeypatch.setattr(load, name, size)
     layouts = {"mine": replace(LAYOUT, unit=None)}
-    table = load.table(list(load.measure(SIDES, layouts, aged=4, repeats=1)))
+    (table,) = load.tables(list(load.measure(SIDES, layouts, aged=4, repeats=1)))
     cases = ["idle", "idle, after 4", "8 running", "4,000 tokens"]
     assert [row[1] for row in table.rows] == cases
 

@@ -48,7 +48,7 @@ def test_a_bad_trace_ends_the_run_with_one_line(tmp_path):
     assert len(done.stderr.splitlines()) == 1
 
 
-TABLE = Table("hits", "Hits:", ("layout", "n"), [("a", "1,000")], labels=1)
+TABLE = Table("hits", "Hits:", ("a", "layout", "n"), [("b", "c", "1,000")])
 
 
 def test_a_table_replaces_only_its_own_release_in_the_docs():
@@ -56,7 +56,7 @@ def test_a_table_replaces_only_its_own_release_in_the_docs():
     page = f"{other}<!-- 0.35.0 hits -->\nold\n<!-- end -->\nrest\n"
     assert with_tables(page, "0.35.0", [TABLE]) == (
         f"{other}<!-- 0.35.0 hits -->\nHits:\n\n"
-        "| layout |     n |\n| ------ | ----: |\n| a      | 1,000 |\n"
+        "| a   | layout |     n |\n| --- | ------ | ----: |\n| b   | c      | 1,000 |\n"
         "<!-- end -->\nrest\n"
     )
 

@@ -13,6 +13,7 @@ from kvpatch.check.probes.registry import (
     Probe,
     Result,
     crash,
+    fault,
     require,
 )
 from kvpatch.check.run import Finding, select_probes
@@ -76,7 +77,7 @@ def test_probes_see_the_given_vllm_and_no_other(kvpatch, site, env, fields, resu
 
 
 @pytest.mark.parametrize(
-    "fault, feature, exit_code",
+    "faults, features, exit_code",
     [
         (Result.ABSENT, Result.ABSENT, Exit.OK),
         (Result.ABSENT, Result.UNKNOWN, Exit.UNKNOWN),
@@ -84,12 +85,14 @@ def test_probes_see_the_given_vllm_and_no_other(kvpatch, site, env, fields, resu
         (Result.PRESENT, Result.UNKNOWN, Exit.DIFFERS),
     ],
 )
-def test_exit_codes(kvpatch, site, monkeypatch, fault, feature, exit_code):
-    found = [Finding(p, fault if p.kind is Kind.FAULT else feature, "") for p in PROBES]
+def test_exit_codes(kvpatch, site, monkeypatch, faults, features, exit_code):
+    found = [
+        Finding(p, faults if p.kind is Kind.FAULT else features, "") for p in PROBES
+    ]
     monkeypatch.setattr(commands, "run_probes", lambda *args: found)
     run = kvpatch("check", site)
     assert run.code == exit_code
-    assert ("patch: same-step-page-copy" in run.out) == (fault is Result.PRESENT)
+    assert ("patch: same-step-page-copy" in run.out) == (faults is Result.PRESENT)
 
 
 @pytest.mark.parametrize(
@@ -122,14 +125,23 @@ def test_a_patch_is_named_as_its_series_names_it(kvpatch, site, monkeypatch):
 
 
 def test_only_the_expected_error_counts_as_the_fault():
-    with crash(AssertionError, refusal=ValueError) as crashed:
-        raise AssertionError
-    assert crashed.seen[0]
-    with crash(AssertionError, refusal=ValueError) as crashed:
-        raise ValueError
-    assert not crashed.seen[0]
-    with pytest.raises(Inconclusive), crash(AssertionError, refusal=ValueError):
-        require(False, "the premise fails")
+    def answer(error):
+        @fault("fix-core")
+        def any_fault():
+            with crash(AssertionError, refusal=ValueError):
+                require(error is not Inconclusive, "the premise fails")
+                if error:
+                    raise error
+
+        return PROBES.pop().run()[0]
+
+    assert [answer(x) for x in (AssertionError, ValueError, None)] == [
+        True,
+        False,
+        False,
+    ]
+    with pytest.raises(Inconclusive):
+        answer(Inconclusive)
 
 
 @pytest.mark.parametrize("version", ["1.0.0", "1.0.1.dev2"])

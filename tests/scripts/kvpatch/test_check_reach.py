@@ -12,7 +12,7 @@ from kvpatch.check import commands, model, reach
 from kvpatch.check.probes import PROBES, needs
 from kvpatch.check.probes.registry import Kind, Result
 from kvpatch.check.run import Finding
-from kvpatch.check.verdict import severities_near, severity_of
+from kvpatch.check.verdict import patches_near, severity_of
 from kvpatch.errors import Exit
 from kvpatch.pins import get_pin
 from kvpatch.series import Severity
@@ -135,7 +135,7 @@ def test_a_window_model_with_no_flags_is_spared_the_others(check_window_model):
 
 
 def test_no_known_wrong_output_is_in_reach_of_a_window_model_with_no_flags():
-    plain, severities = met(FULL, WINDOW), severities_near(get_pin())
+    plain, severities = met(FULL, WINDOW), patches_near(get_pin())
     reached = [p for p in PROBES if plain.issuperset(p.needs)]
     worst = [p for p in reached if severity_of(p, severities) is Severity.WRONG_OUTPUT]
     assert [p.name for p in worst] == [], "does each state all that it needs?"

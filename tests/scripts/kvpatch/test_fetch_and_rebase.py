@@ -72,7 +72,7 @@ def test_fetch_uses_the_index_in_pips_config(kvpatch, publish, cached, monkeypat
     config.write_text(f"[global]\nindex-url = {publish('1.0.0', release)}\n{others}")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(config))
     monkeypatch.delenv("PIP_INDEX_URL")
-    assert fetch._pip_settings()["index-url"].startswith("http://127.0.0.1:")
+    assert fetch.pip_settings()["index-url"].startswith("http://127.0.0.1:")
     assert kvpatch("fetch").out == f"{cached}\n"
     assert cached.read_bytes() == release
     assert kvpatch("fetch").err == ""

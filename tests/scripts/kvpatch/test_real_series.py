@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from kvpatch.check.cures import curing
 from kvpatch.check.probes import PROBES
 from kvpatch.check.probes.registry import Kind
-from kvpatch.check.verdict import cure_options, severities_near, severity_of
+from kvpatch.check.verdict import patches_near, severity_of
 from kvpatch.contents import files_at
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
 from kvpatch.installer.sandbox import sandbox
@@ -75,7 +76,7 @@ def stock_of(box):
 @each_pin
 def test_the_series_applies(pin):
     series = read_series(pin)
-    with sandbox(pin, series) as box:
+    with sandbox(pin) as box:
         whole = survey(box, stock_of(box), series, checkout=False)
     assert whole.names(State.ABSENT) == [patch.name for patch in series]
 
@@ -85,7 +86,7 @@ def test_the_series_applies(pin):
 def test_each_patch_applies_with_only_what_it_requires(pin):
     """And then `status` finds just those, and the rest still go in on top."""
     series = read_series(pin)
-    with sandbox(pin, series) as box:
+    with sandbox(pin) as box:
         stock = stock_of(box)
         whole = survey(box, stock, series, checkout=False)
         for patch in series:
@@ -134,7 +135,7 @@ def test_every_probe_names_real_patches():
 
 @each_pin
 def test_a_probe_for_a_lost_hit_ranks_as_one(pin):
-    severities = severities_near(pin)
+    severities = patches_near(pin)
     ranks = {severity_of(p, severities) for p in PROBES if p.name.endswith("lost-hit")}
     assert ranks == {Severity.LOST_HITS}
 
@@ -142,4 +143,5 @@ def test_a_probe_for_a_lost_hit_ranks_as_one(pin):
 @each_pin
 def test_no_cure_brings_a_feature(pin):
     faults = [probe for probe in PROBES if probe.kind is Kind.FAULT]
-    assert cure_options(pin, faults)[1] == ["--fixes"]
+    series = read_series(pin)
+    assert {p.kind for probe in faults for p in curing(series, probe)} == {"fix"}

@@ -50,7 +50,7 @@ def lay_down(root, version, old):
     pin, listed = get_pin(version), run_old(old, "list", "--pin", version)["patches"]
     files = [old / patch["file"] for patch in listed]
     patches = [*read_series(pin), *(parse_patch(f, f.read_bytes()) for f in files)]
-    with sandbox(pin, patches) as box:
+    with sandbox(pin) as box:
         paths = [*box.paths(*patches), "vllm/__init__.py", "vllm/_version.py"]
     for path, file in files_at(Git(stock_repo(pin)), STOCK, paths).items():
         if file:

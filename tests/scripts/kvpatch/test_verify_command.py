@@ -171,7 +171,8 @@ def test_it_sends_what_it_says_and_a_second_run_is_cold_again(
     monkeypatch.setattr(meter, "PROGRESS_SECONDS", 0)
     progress = kvpatch("verify", vllm.url).err
     assert (
-        f"{plan['prompt_tokens']:,}" in progress and progress.count("of the usual") > 50
+        f"{plan['prompt_tokens']:,}" in progress
+        and progress.count("with no replay") > 50
     )
     first = sent()
     assert sum(map(len, first)) == plan["prompt_tokens"]

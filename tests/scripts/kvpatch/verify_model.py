@@ -5,8 +5,7 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kvpatch.verify.replies import Reply
-from kvpatch.verify.script import new_salt
+from kvpatch.verify.script import Reply, new_salt
 
 BLOCK, UNIT = 64, 16
 

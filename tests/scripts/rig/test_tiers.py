@@ -29,7 +29,6 @@ def jobs_of(project, monkeypatch):
     jobs = []
     for name in (
         "bootstrap.enter",
-        "kernels.library_path",
         "preload.libraries",
         "checks.pytests.warm_up",
         "trees.stock",
@@ -40,7 +39,6 @@ def jobs_of(project, monkeypatch):
     monkeypatch.setattr(
         cli, "run_all", lambda chosen, *_: (x for x in jobs.extend(chosen) or ())
     )
-    monkeypatch.setattr(cli.signal, "signal", lambda *args: None)
 
     def jobs_of(options):
         monkeypatch.setattr(sys, "argv", ["test", *options])

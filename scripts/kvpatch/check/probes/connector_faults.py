@@ -1,65 +1,34 @@
 """Faults in the paths that a KV connector takes."""
 
 import inspect
+from typing import Any
 from unittest import mock
 
-from kvpatch.check.probes.needs import (
-    CACHING,
-    CONNECTOR,
-    DCP,
-    DEEP_MTP,
-    DFLASH,
-    DRAFTER,
-    HYBRID,
-    MAMBA,
-    MOONCAKE_STORE,
-    NIXL,
-    OFFLOADING,
-    PARTIAL,
-    SIMPLE_OFFLOAD,
-    TWO_FULL,
-    WINDOW,
-)
-from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.check.probes.subject import (
-    DENSE,
-    OTHER,
-    Refused,
-    Subject,
-    full,
-    mamba,
-    sliding,
-)
+from kvpatch.check.probes.registry import Seen, crash, fault, require
+from kvpatch.check.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
 from kvpatch.series import Severity
 from kvpatch.sim import Group, traits
-from kvpatch.sim.capabilities import has_field, vllm
+from kvpatch.sim.capabilities import has_field, has_module, vllm
 from kvpatch.sim.connectors import cpu_offload, mooncake, nixl, simple_offload
 
 
-@probe(
-    Kind.FAULT,
-    "truncate-full-groups",
-    needs=(CONNECTOR, DCP),
-    incidental=(MAMBA, PARTIAL),
-)
+@fault("truncate-full-groups", needs="CONNECTOR DCP", incidental="MAMBA PARTIAL")
 def per_group_dcp() -> Seen:
     """The per-group lookup that connectors use ignores DCP."""
     engine = Subject(full(16), mamba(32), dcp=2)
     engine.prefill(range(100), [96])
     require(engine.lookup(range(100)) == 96, "the main lookup misses")
-    with crash(AssertionError) as crashed:
+    with crash(AssertionError):
         hit = engine.manager.get_computed_blocks_for_connector(
             engine.request(range(100))
         )
         return hit[1] != 96 or hit[3], f"96 cached tokens hit {hit[1]} for a connector"
-    return crashed.seen
 
 
-@probe(
-    Kind.FAULT,
+@fault(
     "connector-lagging-full",
-    needs=(CACHING, CONNECTOR, TWO_FULL),
-    incidental=(MAMBA, PARTIAL),
+    needs="CACHING CONNECTOR TWO_FULL",
+    incidental="MAMBA PARTIAL",
 )
 def connector_lagging_full() -> Seen:
     """The connector lookup trusts the first full-attention group alone."""
@@ -72,15 +41,14 @@ def connector_lagging_full() -> Seen:
     return hit > 32, f"a local hit of {hit} tokens, of which one group holds 32"
 
 
-@probe(
-    Kind.FAULT,
+@fault(
     "connector-partial-hits",
     "connector-lagging-window",
-    needs=(CACHING, CONNECTOR, WINDOW, PARTIAL),
-    incidental=(MAMBA,),
+    needs="CACHING CONNECTOR WINDOW PARTIAL",
+    incidental="MAMBA",
     severity=Severity.CRASH,
 )
-def connector_lagging_window() -> Seen:
+def connector_lagging_window() -> Seen | None:
     """The scheduler asserts when a connector extends a partial hit whose sliding
     window was evicted."""
     engine = Subject(full(16), mamba(32), sliding(16, 24), unit=16)
@@ -90,13 +58,13 @@ def connector_lagging_window() -> Seen:
     blocks, hit, *_ = engine.manager.get_computed_blocks_for_connector(request)
     if hit % 32 == 0:
         return False, f"the local hit of {hit} tokens has no tail to cut"
-    with crash(AssertionError) as crashed:
+    with crash(AssertionError):
         engine.manager.truncate_computed_blocks(blocks, hit - hit % 32)
-    return crashed.seen
+    return None
 
 
-@probe(Kind.FAULT, "mamba-sync-load-blocks", needs=(CONNECTOR, MAMBA))
-def sync_load_overdraws_pool() -> Seen:
+@fault("mamba-sync-load-blocks", needs="CONNECTOR MAMBA")
+def sync_load_overdraws_pool() -> None:
     """A synchronous load into a nearly full pool stops the engine."""
 
     def admitted(blocks: int) -> bool:
@@ -106,18 +74,12 @@ def sync_load_overdraws_pool() -> Seen:
         return allocate(request, 16, num_external_computed_tokens=32) is not None
 
     require(admitted(20), "a large pool does not admit the load")
-    with crash(ValueError) as crashed:
+    with crash(ValueError):
         for blocks in range(3, 7):
             admitted(blocks)
-    return crashed.seen
 
 
-@probe(
-    Kind.FAULT,
-    "dflash-unloaded-pages",
-    needs=(CACHING, CONNECTOR, DFLASH),
-    incidental=(WINDOW,),
-)
+@fault("dflash-unloaded-pages", needs="CACHING CONNECTOR DFLASH", incidental="WINDOW")
 def dflash_unloaded_pages() -> Seen:
     """DFlash pages that a load never wrote are cached: wrong draft KV."""
     if not traits.dflash:
@@ -137,16 +99,11 @@ def dflash_unloaded_pages() -> Seen:
     return cached[0] < loaded, f"loaded from token {loaded}, cached from {cached[0]}"
 
 
-@probe(Kind.FAULT, "mooncake-hit-gate", needs=(MOONCAKE_STORE, MAMBA, WINDOW, PARTIAL))
+@fault("mooncake-hit-gate", needs="MOONCAKE_STORE MAMBA WINDOW PARTIAL")
 def mooncake_fine_window() -> Seen:
     """With Mamba, a sliding window and a finer unit, Mooncake's lookup asserts or
     disagrees with core's."""
-    layers = full(64), sliding(32, 32), mamba(64)
-    Subject(*layers, retention=DENSE)  # So that a refusal below is of the unit.
-    try:
-        engine = Subject(*layers, unit=16, retention=DENSE)
-    except Refused:
-        return False, "--prefix-match-unit 16 is refused"
+    engine = Subject.with_unit(full(64), sliding(32, 32), mamba(64), retention=DENSE)
     engine.prefill(range(113), [64, 48])
     core = engine.lookup(range(113))
     require(core > 0, "a resent prompt gives no hit")
@@ -161,18 +118,12 @@ def mooncake_fine_window() -> Seen:
         store = mirror(engine.cache.kv_cache_groups, 64, 16, **shared)
     hashes = engine.request(range(113)).block_hashes
     everything = module.ExternalCachedBlockPool(16)
-    with crash(AssertionError) as crashed:
+    with crash(AssertionError):
         hit = store.find_longest_cache_hit(hashes, 112, everything)[1]
         return hit != core, f"core hits {core} tokens and Mooncake {hit}"
-    return crashed.seen
 
 
-@probe(
-    Kind.FAULT,
-    "offload-stale-blocks",
-    needs=(SIMPLE_OFFLOAD, HYBRID),
-    incidental=(WINDOW,),
-)
+@fault("offload-stale-blocks", needs="SIMPLE_OFFLOAD HYBRID", incidental="WINDOW")
 def offload_stores_reallocated() -> Seen:
     """Simple CPU offload stores a block that has left a sliding window and now
     belongs to another request."""
@@ -203,18 +154,10 @@ def _reserves_too_little(engine: Subject, loaded: int, rest: int, drafts: int) -
     new = manager.allocate_slots(request, rest, num_lookahead_tokens=drafts)
     taken = sum(map(len, new.blocks))
     require(taken > 0, "resuming takes no block")
-    return (
-        reserved < taken,
-        f"{reserved} blocks are reserved, and resuming takes {taken}",
-    )
+    return reserved < taken, f"{reserved} blocks are reserved; resuming takes {taken}"
 
 
-@probe(
-    Kind.FAULT,
-    "async-load-reservation",
-    needs=(CONNECTOR, HYBRID),
-    incidental=(WINDOW,),
-)
+@fault("async-load-reservation", needs="CONNECTOR HYBRID", incidental="WINDOW")
 def load_reserves_no_window() -> Seen:
     """A long asynchronous load reserves no sliding-window blocks to resume with, so
     two of them can stall the engine."""
@@ -222,7 +165,7 @@ def load_reserves_no_window() -> Seen:
     return _reserves_too_little(engine, loaded=800, rest=64, drafts=0)
 
 
-@probe(Kind.FAULT, "async-load-reservation", needs=(CONNECTOR, DRAFTER))
+@fault("async-load-reservation", needs="CONNECTOR DRAFTER")
 def load_reserves_no_drafts() -> Seen:
     """An asynchronous load reserves no slots for the drafter, so two of them can
     stall the engine."""
@@ -231,15 +174,34 @@ def load_reserves_no_drafts() -> Seen:
     return _reserves_too_little(engine, loaded=31, rest=1, drafts=1)
 
 
-@probe(Kind.FAULT, "flush-before-copy", needs=(CONNECTOR,))
+def _step_before(runner: Any, call: str) -> str:
+    """Return the source of a runner's step, up to its call of this method."""
+    before, found, _ = inspect.getsource(runner.execute_model).partition(f".{call}(")
+    require(bool(found), f"a step does not call {call}")
+    return before
+
+
+@fault("flush-before-copy", needs="CONNECTOR STANDALONE_CPU")
+def cpu_copy_precedes_flush() -> Seen:
+    """The standalone CPU runner copies over a block before a connector has finished
+    storing it: wrong KV."""
+    module = "v1.worker.cpu.standalone_model_runner"
+    if not has_module("v1.worker.cpu") or not has_module(module):
+        return False, "there is no such runner"
+    runner = vllm(module).StandaloneCPUModelRunner
+    before = _step_before(runner, "update_requests")
+    flushed = "handle_preemptions(" in before + inspect.getsource(
+        runner.update_requests
+    )
+    return not flushed, f"stores are {'' if flushed else 'not '}flushed before the copy"
+
+
+@fault("flush-before-copy", needs="CONNECTOR")
 def copy_precedes_flush() -> Seen:
     """The V2 runner copies over a block before a connector has finished storing it:
     wrong KV."""
     module = vllm("v1.worker.gpu.model_runner")
-    step = inspect.getsource(module.GPUModelRunner.execute_model)
-    before, found, _ = step.partition("self.update_requests(")
-    require(bool(found), "a step does not call update_requests")
-    if "handle_preemptions(" in before:
+    if "handle_preemptions(" in _step_before(module.GPUModelRunner, "update_requests"):
         return False, "a step flushes before it copies"
     runner = mock.MagicMock()
     with mock.patch.multiple(
@@ -252,12 +214,7 @@ def copy_precedes_flush() -> Seen:
     return not flushed, f"stores are {'' if flushed else 'not '}flushed before the copy"
 
 
-@probe(
-    Kind.FAULT,
-    "mooncake-stale-blocks",
-    needs=(MOONCAKE_STORE, HYBRID),
-    incidental=(WINDOW,),
-)
+@fault("mooncake-stale-blocks", needs="MOONCAKE_STORE HYBRID", incidental="WINDOW")
 def mooncake_saves_reused_block() -> Seen:
     """Mooncake saves from a block that has left a sliding window and now holds other
     tokens: wrong KV."""
@@ -289,28 +246,27 @@ def mooncake_saves_reused_block() -> Seen:
     return twice > 0, f"a save lists {twice} blocks at two positions"
 
 
-@probe(Kind.FAULT, "offload-sync-mamba-state", needs=(OFFLOADING, MAMBA))
+@fault("offload-sync-mamba-state", needs="OFFLOADING MAMBA")
 def sync_load_misses_state() -> Seen:
     """With sync_load_budget_bytes, a step reads a copy of a Mamba state that was
     made before its load: wrong output."""
     tier = cpu_offload(100, sync_load_budget_bytes=1 << 50)
     engine = Subject(full(16), mamba(16), connect=tier)
     engine.run(range(40))
-    require(engine.scheduler.reset_prefix_cache(), "the cache can't be reset")
+    engine.forget()
     request = engine.add(range(70))
     loads = list(engine.scheduler.schedule().kv_connector_metadata.load_jobs.values())
     require(len(loads) == 1, "a stored prompt is not loaded")
     if not getattr(loads[0], "sync", False):
         return False, "the load is asynchronous"
     runner = vllm("v1.worker.gpu.model_runner").GPUModelRunner
-    before, found, _ = inspect.getsource(runner.execute_model).partition("pre_forward(")
-    require(bool(found), "a step does not call pre_forward")
+    before = _step_before(runner, "pre_forward")
     require("preprocess_state(" in before, "a step copies states in a new way")
     missed = engine.blocks(request, 1)[-1].block_id not in loads[0].dst_spec.block_ids
     return missed, f"the load {'misses' if missed else 'writes'} the running block"
 
 
-@probe(Kind.FAULT, "mamba-stale-handoff", needs=(CONNECTOR, MAMBA))
+@fault("mamba-stale-handoff", needs="CONNECTOR MAMBA")
 def handoff_of_reused_block() -> Seen:
     """A connector is told to store a Mamba state from a block that has been given
     to another request: wrong KV."""
@@ -335,7 +291,7 @@ def handoff_of_reused_block() -> Seen:
     return stale, f"a reallocated block is {'' if stale else 'not '}handed off"
 
 
-@probe(Kind.FAULT, "offload-unwritten-tokens", needs=(OFFLOADING,))
+@fault("offload-unwritten-tokens", needs="OFFLOADING")
 def offload_stores_unwritten() -> Seen:
     """CPU offload stores a finished request's last block although its last slots
     were never written: wrong KV."""
@@ -353,12 +309,7 @@ def offload_stores_unwritten() -> Seen:
     return stored > 3, f"3 blocks were written whole, and {stored} are stored"
 
 
-@probe(
-    Kind.FAULT,
-    "offload-mtp-lookahead",
-    needs=(OFFLOADING, DEEP_MTP),
-    incidental=(TWO_FULL,),
-)
+@fault("offload-mtp-lookahead", needs="OFFLOADING DEEP_MTP", incidental="TWO_FULL")
 def offload_stores_early_draft() -> Seen:
     """CPU offload stores a multi-module MTP drafter's block before the tokens that
     it depends on are known: wrong draft KV."""
@@ -366,16 +317,15 @@ def offload_stores_early_draft() -> Seen:
     tier = cpu_offload(100)
     engine = Subject(*layers, lookahead=3, marks_draft_groups=True, connect=tier)
     request = engine.add(range(33), max_tokens=8)
-    jobs = engine.scheduler.schedule().kv_connector_metadata.store_jobs.values()
-    stored = {block for job in jobs for block in job.src_spec.block_ids.tolist()}
+    stored = engine.stored_blocks(engine.scheduler.schedule())
     first, second, *_ = (block.block_id for block in engine.blocks(request, 1))
     require(first in stored, "the drafter's first block is not stored")
     end = 32 if second in stored else 16
     return end > 30, f"of a prompt of 33 tokens, the drafter's first {end} are stored"
 
 
-@probe(Kind.FAULT, "prefill-cut-before-lookup", needs=(CACHING, NIXL, MAMBA))
-def prefiller_hits_whole_prompt() -> Seen:
+@fault("prefill-cut-before-lookup", needs="CACHING NIXL MAMBA")
+def prefiller_hits_whole_prompt() -> None:
     """A prefiller of a Mamba hybrid stops when a prompt that ends one token past a
     block is sent twice."""
     engine = Subject(full(16), mamba(16), connect=nixl())
@@ -383,6 +333,5 @@ def prefiller_hits_whole_prompt() -> Seen:
     require(engine.lookup(range(49)) == 48, "a resent prompt gives no hit")
     params = {"kv_transfer_params": {"do_remote_decode": True}}
     engine.add(range(49), sampling={"extra_args": params})
-    with crash(AssertionError) as crashed:
+    with crash(AssertionError):
         engine.scheduler.schedule()
-    return crashed.seen

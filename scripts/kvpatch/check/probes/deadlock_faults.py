@@ -2,28 +2,10 @@
 
 from typing import Any
 
-from kvpatch.check.probes.needs import (
-    CACHING,
-    CONNECTOR,
-    DRAFTER,
-    MAMBA,
-    OFFLOADING,
-    PARTIAL,
-    PRIORITY,
-    SIMPLE_OFFLOAD,
-    STREAMING,
-    WINDOW,
-)
-from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.check.probes.registry import Seen, crash, fault, require
 from kvpatch.check.probes.subject import OTHER, Subject, full, mamba, sliding
-from kvpatch.sim import Stalled, min_blocks
+from kvpatch.sim import Stalled
 from kvpatch.sim.connectors import cpu_offload, simple_offload
-
-
-def _finishes_all(engine: Subject) -> Seen:
-    with crash(Stalled) as crashed:
-        engine.drain()
-    return crashed.seen
 
 
 def _park(engine: Subject, requests: list[Any], num_tokens: int) -> None:
@@ -38,12 +20,7 @@ def _park(engine: Subject, requests: list[Any], num_tokens: int) -> None:
     require(statuses == {"WAITING_FOR_REMOTE_KVS"}, "a load is not parked")
 
 
-@probe(
-    Kind.FAULT,
-    "parked-load-priority",
-    needs=(CONNECTOR, PRIORITY),
-    incidental=(SIMPLE_OFFLOAD,),
-)
+@fault("parked-load-priority", needs="CONNECTOR PRIORITY", incidental="SIMPLE_OFFLOAD")
 def priority_blocks_parked_load() -> Seen:
     """With priority scheduling, a request that outranks a finished load and has no
     room beside it stalls the engine."""
@@ -56,13 +33,10 @@ def priority_blocks_parked_load() -> Seen:
     return not ran, f"ten steps ran {ran} tokens"
 
 
-@probe(
-    Kind.FAULT,
-    "no-room-deadlock",
-    needs=(CACHING, CONNECTOR, MAMBA, PARTIAL),
-    incidental=(OFFLOADING,),
+@fault(
+    "no-room-deadlock", needs="CACHING CONNECTOR MAMBA PARTIAL", incidental="OFFLOADING"
 )
-def loads_lack_state_copies() -> Seen:
+def loads_lack_state_copies() -> None:
     """Two prompts that come back from the CPU together leave no room to copy the
     last Mamba state of either, which stalls the engine."""
     settings: dict[str, Any] = {"unit": 4, "mamba_block_size": 16, "num_blocks": 9}
@@ -70,19 +44,15 @@ def loads_lack_state_copies() -> Seen:
     prompts = range(43), [OTHER] * 43
     for prompt in prompts:
         engine.run(prompt)
-    require(engine.scheduler.reset_prefix_cache(), "the device's cache stays")
+    engine.forget()
     for prompt in prompts:
         engine.add(prompt)
-    return _finishes_all(engine)
+    with crash(Stalled):
+        engine.drain()
 
 
-@probe(
-    Kind.FAULT,
-    "no-room-deadlock",
-    needs=(CONNECTOR,),
-    incidental=(WINDOW, SIMPLE_OFFLOAD),
-)
-def failed_load_blocks_queue() -> Seen:
+@fault("no-room-deadlock", needs="CONNECTOR", incidental="WINDOW SIMPLE_OFFLOAD")
+def failed_load_blocks_queue() -> None:
     """A failed load has no room to recompute beside a finished one, which waits
     behind it for ever."""
     layers = full(16), sliding(16, 32)
@@ -93,27 +63,22 @@ def failed_load_blocks_queue() -> Seen:
     failed.num_computed_tokens = 0
     engine.scheduler.failed_recving_kv_req_ids.add(failed.request_id)
     engine.scheduler.finished_recving_kv_req_ids.update(engine.scheduler.requests)
-    return _finishes_all(engine)
+    with crash(Stalled):
+        engine.drain()
 
 
-@probe(
-    Kind.FAULT,
-    "no-room-deadlock",
-    needs=(CACHING, SIMPLE_OFFLOAD, PARTIAL),
-    incidental=(MAMBA,),
-)
-def partial_hit_beside_stores() -> Seen:
+@fault("no-room-deadlock", needs="CACHING SIMPLE_OFFLOAD PARTIAL", incidental="MAMBA")
+def partial_hit_beside_stores() -> None:
     """A next turn that has no room for its hit while the last is being stored stalls
     or stops the engine."""
     settings: dict[str, Any] = {"unit": 4, "mamba_block_size": 16, "num_blocks": 6}
     engine = Subject(full(16), mamba(16), connect=simple_offload(50), **settings)
-    with crash(AssertionError) as crashed:
+    with crash(AssertionError):
         engine.serve(range(41))
         engine.serve(range(43))
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "no-room-deadlock", needs=(STREAMING,))
+@fault("no-room-deadlock", needs="STREAMING")
 def sessions_cannot_grow() -> Seen:
     """Streaming-input sessions that fill the pool wait for each other for ever."""
     engine = Subject(full(16), num_blocks=5)
@@ -121,30 +86,12 @@ def sessions_cannot_grow() -> Seen:
     engine.step()
     for session in sessions:
         require(session.num_computed_tokens == 32, "a first turn does not run")
-        more = engine.request(range(8), resumable=True)
-        more.request_id = session.request_id
-        engine.scheduler.add_request(more)
+        engine.add_input(session, range(8))
     ran = sum(engine.step().total_num_scheduled_tokens for _ in range(10))
     return not ran, f"ten steps ran {ran} tokens"
 
 
-@probe(Kind.FAULT, "smallest-pool-fits", needs=(WINDOW, DRAFTER))
-def smallest_pool_lacks_lookahead() -> Seen:
-    """Start-up's smallest pool has no room for a drafter's slots beside a window and
-    a whole chunk, so a long prompt never finishes."""
-    settings: dict[str, Any] = {
-        "max_batched_tokens": 33,
-        "max_model_len": 1024,
-        "spec_tokens": 3,
-    }
-    layers = full(1024), sliding(16, 32)
-    smallest = min_blocks(Subject(*layers, **settings).layout)
-    engine = Subject(*layers, num_blocks=smallest, **settings)
-    engine.add(range(1000))
-    return _finishes_all(engine)
-
-
-@probe(Kind.FAULT, "lazy-offload-churn", needs=(CACHING, SIMPLE_OFFLOAD))
+@fault("lazy-offload-churn", needs="CACHING SIMPLE_OFFLOAD")
 def lazy_stores_never_end() -> Seen:
     """Lazy offload to a small CPU tier copies the same blocks again and again, and
     a request that needs them can wait for ever."""
@@ -156,13 +103,12 @@ def lazy_stores_never_end() -> Seen:
     return stored > 9, f"an idle engine makes {stored} copies of 9 blocks"
 
 
-@probe(Kind.FAULT, "paused-session-blocks", needs=(STREAMING,))
-def paused_session_keeps_pool() -> Seen:
+@fault("paused-session-blocks", needs="STREAMING")
+def paused_session_keeps_pool() -> None:
     """A request waits for ever for the blocks of a paused streaming session."""
     engine = Subject(full(16), num_blocks=5)
     engine.add(range(48), resumable=True)
     engine.step()
     request = engine.add([OTHER] * 48)
-    with crash(Stalled) as crashed:
+    with crash(Stalled):
         engine.drain(until=request.is_finished)
-    return crashed.seen

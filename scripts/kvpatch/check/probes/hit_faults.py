@@ -2,37 +2,14 @@
 
 from typing import Any
 
-from kvpatch.check.probes.needs import (
-    BATCH_INVARIANCE,
-    CACHING,
-    CHUNKED,
-    DEEP_MTP,
-    DENSE_RETENTION,
-    DRAFT_KV,
-    EVENTS,
-    MAMBA,
-    NO_CACHING,
-    OVERLAP,
-    PARTIAL,
-    TWO_FULL,
-    WINDOW,
-)
-from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.check.probes.subject import (
-    DENSE,
-    OTHER,
-    Refused,
-    Subject,
-    full,
-    mamba,
-    sliding,
-)
+from kvpatch.check.probes.registry import Seen, crash, fault, require
+from kvpatch.check.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
 from kvpatch.series import Severity
 from kvpatch.sim import Group, Stalled, traits
 from kvpatch.sim.capabilities import managers
 
 
-@probe(Kind.FAULT, "same-step-page-copy", needs=(CACHING, PARTIAL), incidental=(MAMBA,))
+@fault("same-step-page-copy", needs="CACHING PARTIAL", incidental="MAMBA")
 def same_step_copy() -> Seen:
     """A request copies a page that the same step has yet to write: wrong KV."""
     engine = Subject(full(816), mamba(816), unit=16, retention=0)
@@ -42,12 +19,11 @@ def same_step_copy() -> Seen:
         engine.add(range(9000))
     copies = engine.step().kv_cache_block_copies or []
     chained = {copy[0] for copy in copies} & {copy[1] for copy in copies}
-    return bool(
-        chained
-    ), f"{len(chained)} of {len(copies)} copies read another's result"
+    seen = f"{len(chained)} of {len(copies)} copies read another's result"
+    return bool(chained), seen
 
 
-@probe(Kind.FAULT, "kv-outermost-copy", needs=(CACHING, PARTIAL))
+@fault("kv-outermost-copy", needs="CACHING PARTIAL")
 def copy_assumes_block_major() -> Seen:
     """The copy for a partial hit moves other blocks' bytes if a backend keeps K and
     V outermost: wrong KV."""
@@ -69,9 +45,7 @@ def copy_assumes_block_major() -> Seen:
     return not right, f"the copy is {'right' if right else 'wrong'}"
 
 
-@probe(
-    Kind.FAULT, "mamba-split-grid", needs=(CACHING, MAMBA), incidental=(WINDOW, PARTIAL)
-)
+@fault("mamba-split-grid", needs="CACHING MAMBA", incidental="WINDOW PARTIAL")
 def mamba_wrong_state() -> Seen:
     """Beside a group of smaller pages, Mamba caches a state under the wrong
     position: wrong KV."""
@@ -83,12 +57,7 @@ def mamba_wrong_state() -> Seen:
     return bool(wrong), f"hits at {sorted(hits)}, states at {sorted(engine.chunk_ends)}"
 
 
-@probe(
-    Kind.FAULT,
-    "mamba-split-grid",
-    needs=(CACHING, MAMBA, PARTIAL),
-    severity=Severity.LOST_HITS,
-)
+@fault("mamba-split-grid", needs="CACHING MAMBA PARTIAL", severity=Severity.LOST_HITS)
 def mamba_lost_hit() -> Seen:
     """With pages of two sizes, Mamba keeps no state where every group can hit."""
     engine = Subject(full(16), mamba(32))
@@ -98,12 +67,7 @@ def mamba_lost_hit() -> Seen:
     return hit < 64 or not sound, f"64 shared tokens hit {hit * sound} valid ones"
 
 
-@probe(
-    Kind.FAULT,
-    "mamba-stale-state",
-    needs=(CACHING, MAMBA, OVERLAP),
-    incidental=(PARTIAL,),
-)
+@fault("mamba-stale-state", needs="CACHING MAMBA OVERLAP", incidental="PARTIAL")
 def mamba_stale_key_async() -> Seen:
     """With async scheduling, a Mamba state that decode has advanced is cached as
     the prompt's: wrong KV."""
@@ -121,12 +85,7 @@ def mamba_stale_key_async() -> Seen:
     return bool(stale), f"decode steps whose state was cached: {stale or 'none'}"
 
 
-@probe(
-    Kind.FAULT,
-    "mamba-stale-state",
-    needs=(CACHING, MAMBA, DEEP_MTP),
-    incidental=(PARTIAL,),
-)
+@fault("mamba-stale-state", needs="CACHING MAMBA DEEP_MTP", incidental="PARTIAL")
 def mamba_stale_key_mtp() -> Seen:
     """With multi-module MTP, a chunk that ends just past a checkpoint has its Mamba
     state cached as the checkpoint's: wrong KV."""
@@ -145,12 +104,7 @@ def mamba_stale_key_mtp() -> Seen:
     return bool(wrong), min(wrong, default="each state is cached at its own position")
 
 
-@probe(
-    Kind.FAULT,
-    "eagle-drop-recheck",
-    needs=(CACHING, WINDOW, DRAFT_KV),
-    incidental=(MAMBA,),
-)
+@fault("eagle-drop-recheck", needs="CACHING WINDOW DRAFT_KV", incidental="MAMBA")
 def eagle_window_unverified() -> Seen:
     """When Mamba lowers a hit, a drafter's window resumes without the EAGLE drop:
     wrong draft KV."""
@@ -166,7 +120,7 @@ def eagle_window_unverified() -> Seen:
     return hit > 0, f"without the page that proves it, the hit is {hit}"
 
 
-@probe(Kind.FAULT, "window-hit-reach", needs=(CACHING, WINDOW, DEEP_MTP))
+@fault("window-hit-reach", needs="CACHING WINDOW DEEP_MTP")
 def window_hit_too_short() -> Seen:
     """With multi-module MTP, a hit lacks a page that the manager retains below the
     window for a repeated prefill."""
@@ -179,10 +133,8 @@ def window_hit_too_short() -> Seen:
         return False, "the EAGLE drop keeps a repeated prefill above the hit"
     first = 16 * sum(block.is_null for block in blocks.blocks[1])
     needed = hit - 2 - 32
-    return (
-        first > needed,
-        f"a hit of {hit} needs token {needed} and holds from {first}",
-    )
+    seen = f"a hit of {hit} needs token {needed} and holds from {first}"
+    return first > needed, seen
 
 
 def _resend_finds_a_state(length: int, least: int, **options: Any) -> Seen:
@@ -193,29 +145,20 @@ def _resend_finds_a_state(length: int, least: int, **options: Any) -> Seen:
     return hit < least, f"{length} tokens resent with unit 4 hit {hit}"
 
 
-@probe(
-    Kind.FAULT, "partial-hit-checkpoints", needs=(CACHING, MAMBA), incidental=(PARTIAL,)
-)
+@fault("partial-hit-checkpoints", needs="CACHING MAMBA", incidental="PARTIAL")
 def resend_misses_state() -> Seen:
     """A resent prompt whose length is a multiple of the unit finds no Mamba state
     near its end."""
     return _resend_finds_a_state(88, least=84)
 
 
-@probe(
-    Kind.FAULT,
-    "partial-hit-checkpoints",
-    needs=(CACHING, MAMBA, DRAFT_KV),
-    incidental=(PARTIAL,),
-)
+@fault("partial-hit-checkpoints", needs="CACHING MAMBA DRAFT_KV", incidental="PARTIAL")
 def eagle_resend_misses_state() -> Seen:
     """With EAGLE, no resent prompt finds a Mamba state near its end."""
     return _resend_finds_a_state(90, least=84, lookahead=1, eagle_drop=True)
 
 
-@probe(
-    Kind.FAULT, "truncate-full-groups", needs=(CACHING, TWO_FULL), incidental=(MAMBA,)
-)
+@fault("truncate-full-groups", needs="CACHING TWO_FULL", incidental="MAMBA")
 def untruncated_full_group() -> Seen:
     """A second full-attention group keeps blocks past the hit, and the request
     writes into them: wrong KV."""
@@ -227,12 +170,7 @@ def untruncated_full_group() -> Seen:
     return max(held) > hit, f"a hit of {hit} tokens came with blocks for {held}"
 
 
-@probe(
-    Kind.FAULT,
-    "multi-group-hits",
-    needs=(CACHING, TWO_FULL, PARTIAL),
-    incidental=(MAMBA,),
-)
+@fault("multi-group-hits", needs="CACHING TWO_FULL PARTIAL", incidental="MAMBA")
 def order_dependent_hit() -> Seen:
     """With two full-attention groups, the hit depends on their order."""
     hits = []
@@ -244,12 +182,7 @@ def order_dependent_hit() -> Seen:
     return hits[0] != hits[1], f"the two orders hit {hits[0]} and {hits[1]} tokens"
 
 
-@probe(
-    Kind.FAULT,
-    "partial-hit-events",
-    needs=(CACHING, PARTIAL, EVENTS),
-    incidental=(MAMBA,),
-)
+@fault("partial-hit-events", needs="CACHING PARTIAL EVENTS", incidental="MAMBA")
 def partial_hit_events() -> Seen:
     """A full KV-event report of a partial hit crashes, or names blocks that are
     not cached."""
@@ -263,37 +196,32 @@ def partial_hit_events() -> Seen:
     stored, request = announced(), engine.request(range(49))
     require(bool(stored), "caching a prompt gives no event")
     request.kv_cache_report_mode = "full"
-    with crash(IndexError, AssertionError) as crashed:
+    with crash(IndexError, AssertionError):
         engine.manager.get_computed_blocks(request)
         false = announced() - stored
         return bool(false), f"{len(false)} reported blocks were never stored"
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "partial-hit-stall", needs=(CACHING, PARTIAL), incidental=(MAMBA,))
-def partial_hit_stall() -> Seen:
+@fault("partial-hit-stall", needs="CACHING PARTIAL", incidental="MAMBA")
+def partial_hit_stall() -> None:
     """A request that fits the pool cold waits forever once its prefix is cached."""
     engine = Subject(full(16), mamba(16), unit=4, num_blocks=6)
     engine.prefill(range(41), [32, 8])
-    with crash(Stalled) as crashed:
+    with crash(Stalled):
         engine.run(range(41))
-    return crashed.seen
 
 
-@probe(
-    Kind.FAULT, "prompt-end-lookahead", needs=(MAMBA, DEEP_MTP), incidental=(PARTIAL,)
-)
-def lookahead_stall() -> Seen:
+@fault("prompt-end-lookahead", needs="MAMBA DEEP_MTP", incidental="PARTIAL")
+def lookahead_stall() -> None:
     """With multi-module MTP, a prompt that ends just past a page never finishes."""
     engine = Subject(full(32), mamba(32), unit=4, lookahead=3)
     engine.run(range(24))
-    with crash(Stalled, IndexError) as crashed:
+    with crash(Stalled, IndexError):
         engine.run(range(1000, 1065))
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "prompt-end-lookahead", needs=(MAMBA, BATCH_INVARIANCE))
-def aligned_chunk_stall() -> Seen:
+@fault("prompt-end-lookahead", needs="MAMBA BATCH_INVARIANCE")
+def aligned_chunk_stall() -> Seen | None:
     """With batch invariance, a Mamba prompt that ends one token past a block never
     finishes."""
     if not traits.aligned_prefill_chunks:
@@ -305,16 +233,15 @@ def aligned_chunk_stall() -> Seen:
         prefill_chunk_alignment=16,
         max_batched_tokens=1024,
     )
-    with crash(Stalled) as crashed:
+    with crash(Stalled):
         engine.run(range(1025))
-    return crashed.seen
+    return None
 
 
-@probe(
-    Kind.FAULT,
+@fault(
     "exported-state-grid",
-    needs=(CACHING, MAMBA, DENSE_RETENTION),
-    incidental=(WINDOW, PARTIAL),
+    needs="CACHING MAMBA DENSE_RETENTION",
+    incidental="WINDOW PARTIAL",
 )
 def export_off_grid() -> Seen:
     """Under dense retention, Mamba exports a state where no hit can end, beside a
@@ -328,27 +255,18 @@ def export_off_grid() -> Seen:
     return hit < 192, f"a resend hits {hit} of 192 tokens"
 
 
-@probe(Kind.FAULT, "chunked-local-block-size", needs=(CHUNKED,))
-def chunked_local_assert() -> Seen:
+@fault("chunked-local-block-size", needs="CHUNKED")
+def chunked_local_assert() -> None:
     """Chunked-local attention beside larger pages asserts on the first request."""
-    try:
+    with crash(refusal=ValueError):
         engine = Subject(full(64), Group("chunked", 32, 8192))
-    except Refused:
-        return False, "refused at start-up"
-    with crash(AssertionError) as crashed:
+    with crash(AssertionError):
         engine.lookup(range(100))
-    return crashed.seen
 
 
-@probe(
-    Kind.FAULT,
-    "retention-check-needs-caching",
-    needs=(NO_CACHING,),
-    incidental=(WINDOW,),
-)
-def retention_without_caching() -> Seen:
+@fault("retention-check-needs-caching", needs="NO_CACHING", incidental="WINDOW")
+def retention_without_caching() -> None:
     """The retention interval can stop start-up even with prefix caching off."""
     Subject(full(816), sliding(816, 2048), prefix_caching=False)
-    with crash(Refused) as crashed:
+    with crash(ValueError):
         Subject(full(816), sliding(816, 2048), prefix_caching=False, retention=4096)
-    return crashed.seen

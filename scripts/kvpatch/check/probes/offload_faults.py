@@ -3,35 +3,14 @@
 from typing import Any
 from unittest import mock
 
-from kvpatch.check.probes.needs import (
-    CACHING,
-    CONNECTOR,
-    DFLASH,
-    EVENTS,
-    HYBRID,
-    MAMBA,
-    OFFLOADING,
-    PARTIAL,
-    STREAMING,
-    WINDOW,
-)
-from kvpatch.check.probes.registry import Kind, Seen, probe, require
+from kvpatch.check.probes.registry import Seen, fault, require
 from kvpatch.check.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
 from kvpatch.sim import Group, traits
 from kvpatch.sim.capabilities import vllm
 from kvpatch.sim.connectors import cpu_offload
 
 
-def _forget_device_cache(engine: Subject) -> None:
-    require(engine.scheduler.reset_prefix_cache(), "the device's cache stays")
-
-
-@probe(
-    Kind.FAULT,
-    "offload-mamba-boundary",
-    needs=(OFFLOADING, MAMBA),
-    incidental=(WINDOW, PARTIAL),
-)
+@fault("offload-mamba-boundary", needs="OFFLOADING MAMBA", incidental="WINDOW PARTIAL")
 def offload_state_ahead() -> Seen:
     """A hit from the CPU resumes from a Mamba state ahead of it: wrong output."""
     groups = full(4), mamba(16), sliding(4, 8)
@@ -39,9 +18,9 @@ def offload_state_ahead() -> Seen:
         *groups, retention=DENSE, max_batched_tokens=16, connect=cpu_offload(200)
     )
     engine.serve(range(50))
-    _forget_device_cache(engine)
+    engine.forget()
     require(engine.serve(range(50)) == 48, "nothing comes back from the CPU")
-    _forget_device_cache(engine)
+    engine.forget()
 
     offload = vllm("v1.kv_offload.base")
     tier = engine.scheduler.connector.connector_scheduler.manager
@@ -57,9 +36,7 @@ def offload_state_ahead() -> Seen:
     return hit % 16 != 0, f"a hit of {hit} tokens, with a state at every 16th"
 
 
-@probe(
-    Kind.FAULT, "offload-chunk-holes", needs=(OFFLOADING, HYBRID), incidental=(WINDOW,)
-)
+@fault("offload-chunk-holes", needs="OFFLOADING HYBRID", incidental="WINDOW")
 def offload_chunk_hole() -> Seen:
     """A chunk of several blocks is offloaded without a block that a later hit reads:
     wrong output."""
@@ -68,16 +45,15 @@ def offload_chunk_hole() -> Seen:
     engine.scheduler.connector.reset_cache()
     require(engine.serve(range(17)) == 16, "the resent prompt misses")
     # That hit left out the window's first block, so nothing could store it.
-    _forget_device_cache(engine)
+    engine.forget()
     hit = engine.serve([*range(8), OTHER])
     return hit > 0, f"a hit of {hit} tokens from a CPU that never got the first 4"
 
 
-@probe(
-    Kind.FAULT,
+@fault(
     "offload-needed-chunks",
-    needs=(OFFLOADING, DFLASH),
-    incidental=(MAMBA, WINDOW, PARTIAL),
+    needs="OFFLOADING DFLASH",
+    incidental="MAMBA WINDOW PARTIAL",
 )
 def offload_misses_dflash() -> Seen:
     """Beside a DFlash drafter, a prompt that was offloaded never comes back."""
@@ -86,17 +62,12 @@ def offload_misses_dflash() -> Seen:
     groups = full(32), mamba(32), Group("dflash", 4, 32)
     engine = Subject(*groups, spec_tokens=3, connect=cpu_offload(200))
     engine.serve(range(120))
-    _forget_device_cache(engine)
+    engine.forget()
     hit = engine.serve(range(120))
     return hit < 96, f"{hit} of 96 offloaded tokens come back"
 
 
-@probe(
-    Kind.FAULT,
-    "sparse-block-events",
-    needs=(CACHING, EVENTS, HYBRID),
-    incidental=(WINDOW,),
-)
+@fault("sparse-block-events", needs="CACHING EVENTS HYBRID", incidental="WINDOW")
 def event_tokens_unmatched() -> Seen:
     """A KV event lists the tokens of blocks that it has no hash for."""
     engine = Subject(full(16), sliding(16, 32), retention=0, kv_events=True)
@@ -107,9 +78,7 @@ def event_tokens_unmatched() -> Seen:
     return bad > 0, f"{bad} of {len(stored)} events can't be read"
 
 
-@probe(
-    Kind.FAULT, "offload-reset-window", needs=(OFFLOADING, HYBRID), incidental=(WINDOW,)
-)
+@fault("offload-reset-window", needs="OFFLOADING HYBRID", incidental="WINDOW")
 def reset_stores_reused_blocks() -> Seen:
     """After a reset of the CPU tier, a running request stores blocks that have left
     its window and now hold other tokens: wrong KV."""
@@ -120,34 +89,21 @@ def reset_stores_reused_blocks() -> Seen:
     request = engine.add(range(17), max_tokens=30)
     engine.drain(until=lambda: request.num_output_tokens > 22)
     engine.scheduler.reset_prefix_cache(reset_connector=True)
-    jobs = engine.scheduler.schedule().kv_connector_metadata.store_jobs.values()
-    stored = [block for job in jobs for block in job.src_spec.block_ids.tolist()]
+    stored = engine.stored_blocks(engine.scheduler.schedule())
     require(bool(stored), "nothing is stored again")
     twice = len(stored) - len(set(stored))
     return twice > 0, f"{twice} blocks are stored for two positions"
 
 
-@probe(
-    Kind.FAULT,
-    "offload-session-table",
-    needs=(CONNECTOR, STREAMING),
-    incidental=(OFFLOADING,),
-)
+@fault("offload-session-table", needs="CONNECTOR STREAMING", incidental="OFFLOADING")
 def session_stores_first_blocks() -> Seen:
     """After a streaming-input session's second input, a CPU tier stores its first
     blocks under the hashes of later tokens: wrong KV."""
     engine = Subject(full(4), connect=cpu_offload(100))
     session = engine.add(range(8), resumable=True)
     first = engine.step()
-    more = engine.request(range(8), resumable=True)
-    more.request_id = session.request_id
-    engine.scheduler.add_request(more)
-    stored = [
-        block
-        for step in (first, engine.step())
-        for job in step.kv_connector_metadata.store_jobs.values()
-        for block in job.src_spec.block_ids.tolist()
-    ]
+    engine.add_input(session, range(8))
+    stored = engine.stored_blocks(first, engine.step())
     require(len(stored) == 4, "a session's blocks are not stored")
     twice = len(stored) - len(set(stored))
     return twice > 0, f"{twice} blocks are stored for two positions"

@@ -8,18 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from kvpatch.check.probes.needs import (
-    CHUNKED,
-    DCP,
-    DRAFT_KV,
-    HYBRID,
-    MLA,
-    NO_HYBRID_MANAGER,
-    OWN_STRIDE,
-    QUANTIZED,
-    WINDOW,
-)
-from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
+from kvpatch.check.probes.registry import Seen, crash, fault, require
 from kvpatch.check.probes.specs import attention, fp8, full, plan, sliding
 from kvpatch.sim import Layout, Simulator, startup
 from kvpatch.sim.capabilities import has_field, interface, planner, vllm
@@ -52,26 +41,25 @@ def _can_plan(**options: Any) -> None:
 
 def _lost_layers(layers: dict[str, Any]) -> Seen:
     _can_plan(layout="BLHNC")
-    with crash(AssertionError, StopIteration, refusal=ValueError) as crashed:
+    with crash(AssertionError, StopIteration, refusal=ValueError):
         lost = set(layers) - set(specs_in(*plan(layers, layout="BLHNC")))
         return bool(lost), f"{len(lost)} of {len(layers)} layers are in no group"
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "spec-merge-fields", needs=(MLA, WINDOW, QUANTIZED))
+@fault("spec-merge-fields", needs="MLA WINDOW QUANTIZED")
 def merge_drops_quant_mode() -> Seen:
     """Merging sliding-window MLA layers drops kv_quant_mode."""
     fields: dict[str, Any] = _DEEPSEEK | fp8() | {"cache_dtype_str": "fp8_ds_mla"}
     return _changed_fields(sliding(64, 128, mla=True, **fields))
 
 
-@probe(Kind.FAULT, "spec-merge-fields", needs=(MLA,))
+@fault("spec-merge-fields", needs="MLA")
 def merge_drops_mla_fields() -> Seen:
     """Merging MLA layers drops fields such as the page alignment."""
     return _changed_fields(full(64, mla=True, head_size=512, alignment=576))
 
 
-@probe(Kind.FAULT, "scheduler-spec-fields", needs=(QUANTIZED,))
+@fault("scheduler-spec-fields", needs="QUANTIZED")
 def scheduler_skips_zeroing() -> Seen:
     """The scheduler's config forgets that a group mixes precisions, so new blocks
     are not zeroed."""
@@ -84,13 +72,8 @@ def scheduler_skips_zeroing() -> Seen:
     return not zeroes, f"the scheduler has needs_kv_cache_zeroing={zeroes}"
 
 
-@probe(
-    Kind.FAULT,
-    "safe-promotion",
-    needs=(WINDOW, DRAFT_KV),
-    incidental=(NO_HYBRID_MANAGER,),
-)
-def promote_two_windows() -> Seen:
+@fault("safe-promotion", needs="WINDOW DRAFT_KV", incidental="NO_HYBRID_MANAGER")
+def promote_two_windows() -> None:
     """Without the hybrid manager, a drafter with another window stops start-up."""
     _can_plan(hybrid=False)
     layers = {
@@ -98,14 +81,11 @@ def promote_two_windows() -> Seen:
         "full": full(16),
         "draft": sliding(16, 2048, head_size=128),
     }
-    with crash(ValueError, AssertionError) as crashed:
+    with crash(ValueError, AssertionError):
         plan(layers, hybrid=False)
-    return crashed.seen
 
 
-@probe(
-    Kind.FAULT, "safe-promotion", needs=(MLA, WINDOW), incidental=(NO_HYBRID_MANAGER,)
-)
+@fault("safe-promotion", needs="MLA WINDOW", incidental="NO_HYBRID_MANAGER")
 def promote_empty_page() -> Seen:
     """Promotion gives a compressed layer a page of zero bytes, or crashes on it."""
     _can_plan(hybrid=False)
@@ -114,13 +94,12 @@ def promote_empty_page() -> Seen:
         "sliding": sliding(256, 512, mla=True, tokens_per_state=128),
     }
     errors = (AssertionError, TypeError, ZeroDivisionError)
-    with crash(*errors, refusal=ValueError) as crashed:
+    with crash(*errors, refusal=ValueError):
         size = specs_in(*plan(layers, hybrid=False))["sliding"].page_size_bytes
         return size == 0, f"the promoted page has {size} bytes"
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "safe-page-unification", needs=(QUANTIZED,), incidental=(WINDOW,))
+@fault("safe-page-unification", needs="QUANTIZED", incidental="WINDOW")
 def stale_page_padding() -> Seen:
     """--kv-cache-dtype fp8 with skipped layers asserts on gpt-oss and Gemma-3."""
     _can_plan()
@@ -129,26 +108,24 @@ def stale_page_padding() -> Seen:
         "skipped full": full(32),
         "quantized": full(32, **fp8()),
     }
-    with crash(AssertionError, ValueError) as crashed:
+    with crash(AssertionError, ValueError):
         specs = specs_in(*plan(layers)).values()
         short = [s for s in specs if s.page_size_bytes < s.real_page_size_bytes]
         return bool(short), f"{len(short)} pages are smaller than their content"
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "safe-page-unification", needs=(CHUNKED,), incidental=(WINDOW,))
+@fault("safe-page-unification", needs="CHUNKED", incidental="WINDOW")
 def unified_block_splits_chunk() -> Seen:
     """Unifying page sizes gives Llama-4 a block that doesn't divide its attention
     chunk."""
     _can_plan()
     layers = {"local": attention("chunked", 16, 8192), "full": full(16, num_kv_heads=3)}
-    with crash(AssertionError, refusal=NotImplementedError) as crashed:
+    with crash(AssertionError, refusal=NotImplementedError):
         block = specs_in(*plan(layers))["local"].block_size
         return 8192 % block != 0, f"chunks of 8192 get blocks of {block}"
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "primary-dtype-page", needs=(QUANTIZED,))
+@fault("primary-dtype-page", needs="QUANTIZED")
 def page_sized_by_first_layer() -> Seen:
     """The quantized page is sized by the first layer's backend, though that layer is
     skipped from quantization, so up to half of the cache is padding."""
@@ -170,9 +147,7 @@ def page_sized_by_first_layer() -> Seen:
     return first != "fp8", f"an fp8 page is sized by the {first} layer's backend"
 
 
-@probe(
-    Kind.FAULT, "overlapping-pages", needs=(HYBRID, OWN_STRIDE), incidental=(WINDOW,)
-)
+@fault("overlapping-pages", needs="HYBRID OWN_STRIDE", incidental="WINDOW")
 def overlaid_strides() -> Seen:
     """Layers with equal pages but unequal block strides share bytes across blocks."""
     if not has_field(spec_class("full"), "block_stride_alignment"):
@@ -180,14 +155,13 @@ def overlaid_strides() -> Seen:
     layers = {"full": full(16, block_stride_alignment=656), "sliding": sliding(16, 128)}
     config = make_config(Layout((), max_model_len=1024))
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
-    with crash(refusal=ValueError) as crashed:
+    with crash(refusal=ValueError):
         tensors = startup.plan(config, [layers], 1 << 24).workers[0].kv_cache_tensors
         strides = sorted({tensor.block_stride for tensor in tensors})
         return len(strides) > 1, f"one region has block strides of {strides}"
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "group-every-layer", needs=(DRAFT_KV,), incidental=(WINDOW,))
+@fault("group-every-layer", needs="DRAFT_KV", incidental="WINDOW")
 def packed_layers_lost() -> Seen:
     """In a packed layout, a sliding drafter leaves layers in no group."""
     layers = {f"target{i}": full(16) if i % 2 else sliding(16, 128) for i in range(24)}
@@ -195,7 +169,7 @@ def packed_layers_lost() -> Seen:
     return _lost_layers(layers | drafter)
 
 
-@probe(Kind.FAULT, "group-every-layer", needs=(MLA, DRAFT_KV), incidental=(WINDOW,))
+@fault("group-every-layer", needs="MLA DRAFT_KV", incidental="WINDOW")
 def deepseek_drafter_lost() -> Seen:
     """Beside DeepSeek-V4's layers, a GQA drafter lands in no group."""
     fields: dict[str, Any] = {"mla": True, **_DEEPSEEK}
@@ -209,16 +183,15 @@ def deepseek_drafter_lost() -> Seen:
     )
 
 
-@probe(Kind.FAULT, "refuse-invalid-plans", needs=(MLA,), incidental=(WINDOW,))
+@fault("refuse-invalid-plans", needs="MLA", incidental="WINDOW")
 def invalid_page_accepted() -> Seen:
     """A block too small for one compressed state is planned, or asserts, instead
     of being refused."""
     _can_plan()
     layers = {"bad": full(64, mla=True, tokens_per_state=128)}
-    with crash(AssertionError, ZeroDivisionError, refusal=ValueError) as crashed:
+    with crash(AssertionError, ZeroDivisionError, refusal=ValueError):
         size = specs_in(*plan(layers))["bad"].page_size_bytes
         return size == 0, f"the planned page has {size} bytes"
-    return crashed.seen
 
 
 def _serve_chunked_local(page: int, dcp: int = 1) -> None:
@@ -231,7 +204,7 @@ def _serve_chunked_local(page: int, dcp: int = 1) -> None:
     Simulator(layout, groups=groups).serve(range(600))
 
 
-@probe(Kind.FAULT, "chunked-local-refusal", needs=(CHUNKED,))
+@fault("chunked-local-refusal", needs="CHUNKED")
 def chunk_not_multiple_of_block() -> Seen:
     """A block size that doesn't divide Llama-4's attention chunk is not refused, and
     the attention backend asserts."""
@@ -245,17 +218,15 @@ def chunk_not_multiple_of_block() -> Seen:
     spec = spec_of(attention("chunked", 96, 256))
     with (
         mock.patch.object(backend.get_builder_cls(), "__init__", lambda *_, **__: None),
-        crash(refusal=ValueError) as crashed,
+        crash(refusal=ValueError),
     ):
         builder.get_builder_cls()(spec, ["local"], None, None)
         return True, "blocks of 96 start with chunks of 256"
-    return crashed.seen
 
 
-@probe(Kind.FAULT, "chunked-local-refusal", needs=(CHUNKED, DCP))
-def chunked_local_with_dcp() -> Seen:
+@fault("chunked-local-refusal", needs="CHUNKED DCP")
+def chunked_local_with_dcp() -> None:
     """Chunked-local attention with DCP asserts instead of being refused."""
     _serve_chunked_local(16)
-    with crash(AssertionError, refusal=ValueError) as crashed:
+    with crash(AssertionError, refusal=ValueError):
         _serve_chunked_local(16, dcp=2)
-    return crashed.seen

@@ -1,5 +1,6 @@
 """What a probe is, and the list of them all."""
 
+import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 
+from kvpatch.check.probes import needs
 from kvpatch.series import Severity
 
 
@@ -44,27 +46,44 @@ class Probe:
 PROBES: list[Probe] = []
 
 
-def probe(
+class _Ended(Exception):
+    """Carries a probe's answer out of `crash`."""
+
+
+def _probe(
     kind: Kind,
     *patches: str,
-    needs: tuple[str, ...] = (),
-    incidental: tuple[str, ...] = (),
+    needs: str = "",
+    incidental: str = "",
     severity: Severity | None = None,
-) -> Callable[[Callable[[], Seen]], Probe]:
+) -> Callable[[Callable[[], Seen | None]], None]:
     """Register a function, which gives the probe its name and its summary.
 
-    Any exception that the function lets out means "unknown".
+    `needs` and `incidental` name constants of `needs.py`, with spaces between. Any
+    exception that the function lets out means "unknown", and no answer "absent".
     """
+    needed, others = (tuple(map(_need, x.split())) for x in (needs, incidental))
 
-    def register(run: Callable[[], Seen]) -> Probe:
+    def register(function: Callable[[], Seen | None]) -> None:
+        @functools.wraps(function)
+        def run() -> Seen:
+            try:
+                return function() or (False, "no error")
+            except _Ended as end:
+                return end.args
+
         summary = " ".join((inspect.getdoc(run) or "").partition("\n\n")[0].split())
         name = run.__name__.replace("_", "-")
         PROBES.append(
-            Probe(name, kind, summary, patches, run, needs, severity, incidental)
+            Probe(name, kind, summary, patches, run, needed, severity, others)
         )
-        return PROBES[-1]
 
     return register
+
+
+_need = vars(needs).__getitem__
+fault = functools.partial(_probe, Kind.FAULT)
+feature = functools.partial(_probe, Kind.FEATURE)
 
 
 def describe(error: BaseException) -> str:
@@ -84,20 +103,14 @@ def require(condition: bool, otherwise: str) -> None:
         raise Inconclusive(otherwise)
 
 
-@dataclass
-class Crash:
-    seen: Seen = (False, "no error")
-
-
 @contextmanager
 def crash(
     *errors: type[Exception], refusal: type[Exception] | tuple[()] = ()
-) -> Iterator[Crash]:
-    """Count `errors` in the block as the fault, and a `refusal` as sound behaviour."""
-    outcome = Crash()
+) -> Iterator[None]:
+    """End the probe at `errors`, which are the fault, or at a sound `refusal`."""
     try:
-        yield outcome
+        yield
     except errors as error:
-        outcome.seen = True, describe(error)
+        raise _Ended(True, describe(error)) from error
     except refusal as error:
-        outcome.seen = False, f"refused: {describe(error)}"
+        raise _Ended(False, f"refused: {describe(error)}") from error

@@ -2,20 +2,9 @@
 
 from typing import Any
 
-from kvpatch.check.probes.needs import (
-    CACHING,
-    DRAFTER,
-    MAMBA,
-    NIXL,
-    OTHER_CONNECTOR,
-    OVERLAP,
-    PARTIAL,
-    STREAMING,
-    WINDOW,
-)
-from kvpatch.check.probes.registry import Inconclusive, Kind, Seen, probe
+from kvpatch.check.probes.registry import Inconclusive, Seen, fault
 from kvpatch.check.probes.subject import OTHER, Subject, full, mamba, sliding
-from kvpatch.check.probes.transfer_faults import nixl
+from kvpatch.sim.connectors import nixl
 from kvpatch.sim.simulator import REPLY_TOKEN
 
 PROMPT = 10
@@ -23,11 +12,8 @@ PROMPT = 10
 
 def _two_turns(engine: Subject, max_tokens: int, **sampling: Any) -> tuple[int, int]:
     """Return how far a session's first turn ran, and where its second resumes."""
-    fields: dict[str, Any] = {"resumable": True, "sampling": sampling}
-    session = engine.add(range(PROMPT), max_tokens, **fields)
-    update = engine.request([OTHER] * 5, max_tokens, **fields)
-    update.request_id = session.request_id
-    engine.scheduler.add_request(update)
+    session = engine.add(range(PROMPT), max_tokens, resumable=True, sampling=sampling)
+    engine.add_input(session, [OTHER] * 5, max_tokens, sampling=sampling)
     end = 0
     for _ in range(10):
         start = session.num_computed_tokens
@@ -38,12 +24,7 @@ def _two_turns(engine: Subject, max_tokens: int, **sampling: Any) -> tuple[int, 
     raise Inconclusive("the session's second turn never starts")
 
 
-@probe(
-    Kind.FAULT,
-    "session-overrun-state",
-    needs=(STREAMING, MAMBA),
-    incidental=(OVERLAP, DRAFTER),
-)
+@fault("session-overrun-state", needs="STREAMING MAMBA", incidental="OVERLAP DRAFTER")
 def session_overruns_state() -> Seen:
     """A streaming-input session goes on from a Mamba state that has taken in its
     stop token or its drafts: wrong KV."""
@@ -59,7 +40,7 @@ def session_overruns_state() -> Seen:
     return False, "no turn resumes from a step that ran past it"
 
 
-@probe(Kind.FAULT, "session-turn-end", needs=(STREAMING,), incidental=(DRAFTER,))
+@fault("session-turn-end", needs="STREAMING", incidental="DRAFTER")
 def session_keeps_drafts() -> Seen:
     """A streaming-input session takes the KV of drafts past a turn's end for that
     of its next input: wrong KV."""
@@ -68,9 +49,7 @@ def session_keeps_drafts() -> Seen:
     return resumed > kept, f"a session that keeps {kept} tokens resumes at {resumed}"
 
 
-@probe(
-    Kind.FAULT, "mamba-split-grid", needs=(CACHING, MAMBA), incidental=(WINDOW, PARTIAL)
-)
+@fault("mamba-split-grid", needs="CACHING MAMBA", incidental="WINDOW PARTIAL")
 def mamba_wrong_state_after_preemption() -> Seen:
     """Beside a group of smaller pages, a request that is computed again caches a
     Mamba state under the wrong position: wrong KV."""
@@ -84,11 +63,10 @@ def mamba_wrong_state_after_preemption() -> Seen:
     return is_wrong, f"a hit at {hit}, where {'no' if is_wrong else 'a'} step ended"
 
 
-@probe(
-    Kind.FAULT,
+@fault(
     "position-store-states",
-    needs=(CACHING, MAMBA, OTHER_CONNECTOR),
-    incidental=(NIXL, PARTIAL),
+    needs="CACHING MAMBA OTHER_CONNECTOR",
+    incidental="NIXL PARTIAL",
 )
 def slot_holds_other_state() -> Seen:
     """A slot of Mamba's block table holds another state than its block's last, which

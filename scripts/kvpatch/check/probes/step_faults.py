@@ -3,32 +3,14 @@
 from typing import Any
 from unittest import mock
 
-from kvpatch.check.probes.needs import (
-    CACHING,
-    CONNECTOR,
-    DRAFT_KV,
-    DRAFTER,
-    IMAGES,
-    MAMBA,
-    OVERLAP,
-    PARTIAL,
-    PRIORITY,
-    STREAMING,
-    THRESHOLD,
-)
-from kvpatch.check.probes.registry import Kind, Seen, crash, probe, require
-from kvpatch.check.probes.subject import OTHER, Subject, full, mamba
+from kvpatch.check.probes.registry import Seen, crash, fault, require
+from kvpatch.check.probes.subject import OTHER, Subject, full, mamba, sliding
 from kvpatch.sim import Group, Stalled, min_blocks
 from kvpatch.sim.capabilities import has_module, vllm
 from kvpatch.sim.simulator import REPLY_TOKEN
 
 
-@probe(
-    Kind.FAULT,
-    "preempted-step-blocks",
-    needs=(CACHING, PRIORITY),
-    incidental=(THRESHOLD,),
-)
+@fault("preempted-step-blocks", needs="CACHING PRIORITY", incidental="THRESHOLD")
 def preempted_step_cached() -> Seen:
     """With priority scheduling, blocks stay cached for a step that was taken back
     and never wrote them: wrong KV."""
@@ -49,7 +31,7 @@ def preempted_step_cached() -> Seen:
     return hit > written, f"{written} written tokens hit {hit}"
 
 
-@probe(Kind.FAULT, "pass-over-waiting-copy", needs=(CACHING, MAMBA))
+@fault("pass-over-waiting-copy", needs="CACHING MAMBA")
 def waiting_hit_ends_admission() -> Seen:
     """A request that must wait a step for its hit holds up every request behind it."""
     engine = Subject(full(16), mamba(16))
@@ -60,7 +42,7 @@ def waiting_hit_ends_admission() -> Seen:
     return other not in ran, f"{len(ran)} of the 2 requests that could start did"
 
 
-@probe(Kind.FAULT, "bidirectional-image-split", needs=(IMAGES, THRESHOLD))
+@fault("bidirectional-image-split", needs="IMAGES THRESHOLD")
 def image_over_threshold() -> Seen:
     """An image that must prefill in one step is split, or waits forever, if it is
     longer than the long-prefill threshold."""
@@ -76,20 +58,14 @@ def image_over_threshold() -> Seen:
             mm_position=inputs.PlaceholderRange(offset=8, length=40),
         )
         engine.add([token] * 60, mm_features=[image])
-    with crash(Stalled) as crashed:
+    with crash(Stalled):
         engine.drain()
         ends = sorted(engine.chunk_ends)
         split = any(8 < end < 48 for end in ends)
         return split, f"an image lies from 8 to 48, and chunks end at {ends}"
-    return crashed.seen
 
 
-@probe(
-    Kind.FAULT,
-    "connector-refused-load",
-    needs=(CACHING, PARTIAL, CONNECTOR),
-    incidental=(MAMBA,),
-)
+@fault("connector-refused-load", needs="CACHING PARTIAL CONNECTOR", incidental="MAMBA")
 def refused_load_keeps_cut_hit() -> Seen:
     """A hit that was cut for a load stays cut when the auxiliary output connector
     refuses that load: wrong KV."""
@@ -116,7 +92,7 @@ def refused_load_keeps_cut_hit() -> Seen:
     return hit not in (0, 40), f"the state is cached at 40, and the hit is {hit}"
 
 
-@probe(Kind.FAULT, "deferred-free-preemption", needs=(CONNECTOR, OVERLAP))
+@fault("deferred-free-preemption", needs="CONNECTOR OVERLAP")
 def deferred_free_preempts_all() -> Seen:
     """With async scheduling and a KV consumer, a full pool preempts every request."""
     engine = Subject(full(16), num_blocks=3, async_scheduling=True)
@@ -129,7 +105,7 @@ def deferred_free_preempts_all() -> Seen:
     return preempted == 2, f"{preempted} of 2 requests were preempted"
 
 
-@probe(Kind.FAULT, "mamba-free-old-states", needs=(MAMBA, OVERLAP))
+@fault("mamba-free-old-states", needs="MAMBA OVERLAP")
 def mamba_states_pile_up() -> Seen:
     """With async scheduling, a prefill holds one Mamba state for each of its chunks."""
     engine = Subject(full(16), mamba(16), async_scheduling=True, max_batched_tokens=32)
@@ -141,9 +117,7 @@ def mamba_states_pile_up() -> Seen:
     return held > 3, f"{held} states are held after 10 chunks"
 
 
-@probe(
-    Kind.FAULT, "clipped-spec-padding", needs=(MAMBA, DRAFTER), incidental=(PARTIAL,)
-)
+@fault("clipped-spec-padding", needs="MAMBA DRAFTER", incidental="PARTIAL")
 def clipped_draft_padding() -> Seen:
     """The Mamba split clips a padded decode row, which then has more draft tokens
     than positions."""
@@ -160,7 +134,7 @@ def clipped_draft_padding() -> Seen:
     return drafts >= positions, f"a row of {positions} has {drafts} draft tokens"
 
 
-@probe(Kind.FAULT, "streaming-stale-hash", needs=(CACHING, STREAMING))
+@fault("streaming-stale-hash", needs="CACHING STREAMING")
 def streaming_stale_key() -> Seen:
     """Streaming input is cached under the key of the sampled token that it replaced:
     wrong KV."""
@@ -169,16 +143,14 @@ def streaming_stale_key() -> Seen:
     engine.step()
     engine.step()
     require(session.num_tokens == 16, "the session sampled no token")
-    update = engine.request([OTHER] * 8, resumable=True)
-    update.request_id = session.request_id
-    engine.scheduler.add_request(update)
+    engine.add_input(session, [OTHER] * 8)
     engine.step()
     require(session.all_token_ids[15] == OTHER, "the sampled token was kept")
     hit = engine.lookup([*range(15), REPLY_TOKEN, 0])
     return hit > 0, f"a prompt with the replaced token hits {hit}"
 
 
-@probe(Kind.FAULT, "small-budget-stall", needs=(CACHING, MAMBA))
+@fault("small-budget-stall", needs="CACHING MAMBA")
 def small_budget_stalls_prefill() -> Seen:
     """A Mamba hybrid's prefill waits for as long as other requests leave it less of
     the token budget than a block."""
@@ -205,19 +177,14 @@ def _longest_prompt_stalls(*groups: Group, length: int, **settings: Any) -> Seen
     return False, f"{length} tokens finish in {smallest} blocks"
 
 
-@probe(Kind.FAULT, "null-block-capacity")
+@fault("null-block-capacity")
 def smallest_pool_lacks_null_block() -> Seen:
     """Start-up's smallest pool leaves out the null block, so its longest prompt
     waits forever."""
     return _longest_prompt_stalls(full(16), length=127, max_model_len=128)
 
 
-@probe(
-    Kind.FAULT,
-    "smallest-pool-fits",
-    needs=(CACHING, MAMBA, OVERLAP),
-    incidental=(DRAFT_KV,),
-)
+@fault("smallest-pool-fits", needs="CACHING MAMBA OVERLAP", incidental="DRAFT_KV")
 def smallest_pool_lacks_async_state() -> Seen:
     """With async scheduling and a drafter, start-up's smallest pool has no room for
     the Mamba state of a step in flight, so a long prompt never finishes."""
@@ -231,7 +198,7 @@ def smallest_pool_lacks_async_state() -> Seen:
     )
 
 
-@probe(Kind.FAULT, "smallest-pool-fits", needs=(CACHING, MAMBA, OVERLAP, PARTIAL))
+@fault("smallest-pool-fits", needs="CACHING MAMBA OVERLAP PARTIAL")
 def smallest_pool_lacks_partial_state() -> Seen:
     """With a unit and async scheduling, a Mamba hybrid's longest prompt never
     finishes in start-up's smallest pool."""
@@ -242,4 +209,14 @@ def smallest_pool_lacks_partial_state() -> Seen:
         max_batched_tokens=320,
         unit=16,
         async_scheduling=True,
+    )
+
+
+@fault("smallest-pool-fits", needs="WINDOW DRAFTER")
+def smallest_pool_lacks_lookahead() -> Seen:
+    """Start-up's smallest pool has no room for a drafter's slots beside a window and
+    a whole chunk, so a long prompt never finishes."""
+    layers = full(1024), sliding(16, 32)
+    return _longest_prompt_stalls(
+        *layers, length=1000, max_model_len=1024, max_batched_tokens=33, spec_tokens=3
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from kvpatch.check.probes.registry import require
+from kvpatch.check.probes.registry import crash, require
 from kvpatch.sim import Group, Layout, Simulator, Stalled, traits
 
 OTHER = 99_999
@@ -14,10 +14,6 @@ DENSE = None
 full = partial(Group, "full")
 sliding = partial(Group, "swa")
 mamba = partial(Group, "mamba")
-
-
-class Refused(Exception):
-    """vLLM would not start with these settings."""
 
 
 class Subject(Simulator):
@@ -35,10 +31,7 @@ class Subject(Simulator):
             "retention": traits.default_retention,
             "spec_tokens": settings.get("lookahead", 0),
         }
-        try:
-            super().__init__(Layout(groups, **defaults | settings), **connect or {})
-        except ValueError as error:
-            raise Refused(error) from error
+        super().__init__(Layout(groups, **defaults | settings), **connect or {})
         self.chunk_ends: set[int] = set()
         """Each position at which a forward pass has ended."""
 
@@ -72,6 +65,16 @@ class Subject(Simulator):
         self.manager.free(request)
         return tables
 
+    def add_input(self, session: Any, *request: Any, **fields: Any) -> None:
+        """Send a streaming-input session its next input."""
+        more = self.request(*request, resumable=True, **fields)
+        more.request_id = session.request_id
+        self.scheduler.add_request(more)
+
+    def forget(self) -> None:
+        """Empty the device's cache, and leave a connector's."""
+        require(self.scheduler.reset_prefix_cache(), "the device's cache stays")
+
     def blocks(self, request: Any, group: int) -> list[Any]:
         """Return the blocks that a request holds in one group."""
         table = self.manager.get_blocks(request.request_id).blocks[group]
@@ -79,3 +82,18 @@ class Subject(Simulator):
 
     def evict(self, blocks: Iterable[int]) -> None:
         self.manager.evict_blocks(set(blocks))
+
+    @classmethod
+    def with_unit(cls, *groups: Group, **settings: Any) -> "Subject":
+        """Return a subject with a unit of 16, or end the probe if vLLM refuses that."""
+        cls(*groups, **settings)  # So that a refusal below is of the unit.
+        with crash(refusal=ValueError):
+            return cls(*groups, unit=16, **settings)
+
+    @staticmethod
+    def stored_blocks(*steps: Any) -> list[int]:
+        """Return the blocks that OffloadingConnector stores in these steps."""
+        jobs = (
+            j for step in steps for j in step.kv_connector_metadata.store_jobs.values()
+        )
+        return [block for job in jobs for block in job.src_spec.block_ids.tolist()]

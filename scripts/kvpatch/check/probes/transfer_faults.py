@@ -1,31 +1,15 @@
 """Faults in the transfer of a request's KV from one engine to another."""
 
-import inspect
 from types import SimpleNamespace
 from typing import Any
 
-from kvpatch.check.probes.needs import (
-    CHUNKED,
-    CONNECTOR,
-    HYBRID,
-    MAMBA,
-    NIXL,
-    NIXL_HOST_BUFFER,
-    NIXL_READ_BACK,
-    STANDALONE_CPU,
-    WINDOW,
-)
-from kvpatch.check.probes.registry import Kind, Seen, probe, require
+from kvpatch.check.probes.registry import Seen, fault, require
 from kvpatch.check.probes.subject import Subject, full, mamba, sliding
 from kvpatch.sim import step_result
-from kvpatch.sim.capabilities import has_module, vllm
+from kvpatch.sim.capabilities import vllm
+from kvpatch.sim.connectors import nixl
 
 _PACKAGE = "distributed.kv_transfer.kv_connector.v1.nixl"
-
-
-def nixl(**settings: Any) -> dict[str, Any]:
-    """Return Simulator's arguments for NIXL's scheduler side, which opens no port."""
-    return {"connector": vllm(_PACKAGE).NixlConnector, "connector_settings": settings}
 
 
 def _start_load(engine: Subject, length: int, loaded: int) -> tuple[Any, Any]:
@@ -41,12 +25,7 @@ def _prefill_request(engine: Subject, length: int, **params: Any) -> Any:
     return engine.add(range(length), sampling={"extra_args": extra_args})
 
 
-@probe(
-    Kind.FAULT,
-    "last-token-window",
-    needs=(CONNECTOR, HYBRID),
-    incidental=(NIXL, WINDOW),
-)
+@fault("last-token-window", needs="CONNECTOR HYBRID", incidental="NIXL WINDOW")
 def decoder_lacks_window() -> Seen:
     """A decoder that has loaded a whole prompt computes its last token with a null
     block in the window: wrong KV."""
@@ -56,9 +35,7 @@ def decoder_lacks_window() -> Seen:
     return count < 9, f"{count} blocks are loaded for a window that spans 9"
 
 
-@probe(
-    Kind.FAULT, "whole-prompt-state-load", needs=(CONNECTOR, MAMBA), incidental=(NIXL,)
-)
+@fault("whole-prompt-state-load", needs="CONNECTOR MAMBA", incidental="NIXL")
 def state_loaded_at_prompt_end() -> Seen:
     """After a load of a whole prompt, its last token goes into Mamba's state a second
     time: wrong KV."""
@@ -68,12 +45,7 @@ def state_loaded_at_prompt_end() -> Seen:
     return is_loaded, f"the load is {'started' if is_loaded else 'declined'}"
 
 
-@probe(
-    Kind.FAULT,
-    "failed-load-window",
-    needs=(CONNECTOR, HYBRID),
-    incidental=(NIXL, WINDOW),
-)
+@fault("failed-load-window", needs="CONNECTOR HYBRID", incidental="NIXL WINDOW")
 def failed_load_keeps_nulls() -> Seen:
     """A model whose every layer has a window resumes a failed load above null
     blocks: wrong KV."""
@@ -90,7 +62,7 @@ def failed_load_keeps_nulls() -> Seen:
     return resumed > 0, f"with nothing loaded, it resumes at {resumed}"
 
 
-@probe(Kind.FAULT, "nixl-host-buffer-save", needs=(NIXL, NIXL_HOST_BUFFER))
+@fault("nixl-host-buffer-save", needs="NIXL NIXL_HOST_BUFFER")
 def host_buffer_saved_early() -> Seen:
     """With kv_buffer_device=cpu, NIXL sends a block as it was before the last step
     that wrote to it: wrong KV."""
@@ -105,7 +77,7 @@ def host_buffer_saved_early() -> Seen:
     return not is_saved, f"the second step {'saves' if is_saved else 'skips'} it"
 
 
-@probe(Kind.FAULT, "nixl-read-back", needs=(NIXL, NIXL_READ_BACK))
+@fault("nixl-read-back", needs="NIXL NIXL_READ_BACK")
 def read_back_shifts_blocks() -> Seen:
     """With bidirectional_kv_xfer, a prefiller takes the last blocks of a longer text
     for those of its prompt: wrong KV."""
@@ -119,26 +91,10 @@ def read_back_shifts_blocks() -> Seen:
     return read > 0, f"a prompt of 40 tokens reads {read} from the end of 80"
 
 
-@probe(Kind.FAULT, "nixl-empty-group", needs=(NIXL, CHUNKED))
+@fault("nixl-empty-group", needs="NIXL CHUNKED")
 def read_pairs_empty_group() -> Seen:
     """A NIXL read fails if one group needs no block, as at the end of a local chunk."""
     worker = vllm(f"{_PACKAGE}.base_worker").NixlBaseConnectorWorker
     stub = SimpleNamespace(_has_mamba=False)
     _, remote = worker._apply_prefix_caching(stub, [[1], []], [[2], [0, 3]], 1, 1)
     return bool(remote[1]), f"no block is paired with {len(remote[1])}"
-
-
-@probe(Kind.FAULT, "flush-before-copy", needs=(CONNECTOR, STANDALONE_CPU))
-def cpu_copy_precedes_flush() -> Seen:
-    """The standalone CPU runner copies over a block before a connector has finished
-    storing it: wrong KV."""
-    module = "v1.worker.cpu.standalone_model_runner"
-    if not has_module("v1.worker.cpu") or not has_module(module):
-        return False, "there is no such runner"
-    runner = vllm(module).StandaloneCPUModelRunner
-    step = inspect.getsource(runner.execute_model)
-    before, found, _ = step.partition("self.update_requests(")
-    require(bool(found), "a step does not call update_requests")
-    before += inspect.getsource(runner.update_requests)
-    flushed = "handle_preemptions(" in before
-    return not flushed, f"stores are {'' if flushed else 'not '}flushed before the copy"

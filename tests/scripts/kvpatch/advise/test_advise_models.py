@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import full_size_models
 import pytest
@@ -14,7 +15,7 @@ from a_side import on_a_side as on_a_side
 
 from kvpatch.advise import description, trials
 from kvpatch.advise.deployment import Deployment
-from kvpatch.advise.job import Model
+from kvpatch.advise.job import Job, Model
 from kvpatch.errors import Exit, KvpatchError
 from kvpatch.sim.capabilities import traits
 from kvpatch.traffic.calls import Call, Workload
@@ -54,8 +55,8 @@ def python(*arguments):
 
 
 def shape(what):
-    trials.read_flags(what, strict=True)
-    return trials.build(what)
+    with mock.patch.object(trials, "import_vllm"):  # The side has done that.
+        return trials.start(Job("", what), patched=True)
 
 
 # The releases that log their layout. Older ones choose other block sizes.
@@ -86,7 +87,7 @@ def test_full_size_models_have_their_groups_and_page_bytes(on_a_side, tmp_path, 
 )
 def test_bad_serve_flags_are_refused_in_one_line(on_a_side, flags, problem):
     with pytest.raises(KvpatchError, match=problem) as refusal:
-        on_a_side(trials.read_flags, Model("none", flags.split()), True)
+        on_a_side(shape, Model("none", flags.split()))
     assert refusal.value.code is Exit.USAGE and "\n" not in str(refusal.value)
 
 

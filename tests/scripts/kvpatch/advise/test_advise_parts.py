@@ -404,7 +404,7 @@ def test_a_side_that_dies_is_one_line(tmp_path, capfd):
     (tmp_path / "vllm/__init__.py").write_text("import os; os.kill(os.getpid(), 9)")
     job = Job(str(tmp_path), Model("model", [], "cpu"))
     with pytest.raises(KvpatchError, match="out of memory"):
-        list(commands.answers(sys.executable, "kvpatch.check.survey.survey", job))
+        list(commands.answers(sys.executable, "kvpatch.check.reach:survey", job))
     assert capfd.readouterr().err == ""
 
 
