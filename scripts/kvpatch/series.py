@@ -15,9 +15,6 @@ from kvpatch.files import content, read_lines, read_text
 from kvpatch.pins import Pin, all_pins, pins_by_age, release_number
 
 NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
-UPSTREAM_STATUS = re.compile(
-    r"Pending|Fixed upstream in \d+(\.\d+)+|Not for upstream \(.+\)"
-)
 _START_OF_POLICY = {"spare-block-tier", "resume-points"}
 _VALUE = r".*(?:\n[ \t]+\S.*)*"  # As in git, an indented line continues a trailer.
 _ROW = re.compile(rf"(?:\./|\.\./(v\d[\w.]*)/)?{NAME.pattern}")

@@ -56,7 +56,8 @@ class Side(ProcessPoolExecutor):
         for child in multiprocessing.active_children():
             if child.pid == self.pid:
                 child.kill()
-        self.shutdown(wait=False, cancel_futures=True)
+        # Wait for its threads: a later fork must not inherit a lock that they hold.
+        self.shutdown(cancel_futures=True)
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -219,7 +219,7 @@ class Engine(Logged):
 
     def __getattr__(self, method: str) -> Any:
         getattr(self.host, method)
-        return partial(self._run, _on_host, method)
+        return lambda *args, **options: self._run(_on_host, method, args, options)
 
     def close(self) -> None:
         self._side.close()
@@ -261,5 +261,5 @@ def _start(host: type[Host], model: Path, options: dict[str, Any]) -> None:
     _host = host(model, options)
 
 
-def _on_host(method: str, *args: Any) -> Any:
-    return getattr(_host, method)(*args)
+def _on_host(method: str, args: Any, options: Any) -> Any:
+    return getattr(_host, method)(*args, **options)

@@ -148,8 +148,9 @@ def test_a_hit_from_the_cpu_lands_on_the_unit(setup, engine, client):
 
 @pytest.mark.patch("offload-resume-points")
 def test_a_turn_that_replaces_the_last_tokens_comes_from_the_cpu(setup, engine, client):
-    """Mamba keeps a state there only once a conversation has shown the need."""
-    lesson, prompt = (client.text(3 * PAGE + 2) for _ in range(2))
+    """Mamba keeps a state there only once a conversation has shown the need, and a
+    window only in a prompt of 512 tokens or more."""
+    lesson, prompt = (client.text(4 * PAGE + 2) for _ in range(2))
     for text in (lesson, lesson[:-4] + client.other_than(lesson[-4:], 40), prompt):
         client.send(text, max_tokens=1)
     later = prompt[:-4] + client.other_than(prompt[-4:], 40)

@@ -9,8 +9,7 @@ from kvpatch.fetch import sdist_path
 from kvpatch.files import replace_file
 from kvpatch.maintainer import catalog
 from kvpatch.maintainer.backport import Step, backport_patches, run_tests
-from kvpatch.maintainer.needless import Need, needs
-from kvpatch.maintainer.rebase import rebase_series, start_pin
+from kvpatch.maintainer.rebase import Need, needs, rebase_series, start_pin
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import get_pin
 from kvpatch.report import Report, columns

@@ -7,14 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from kvpatch.sim import connectors
 from kvpatch.sim.capabilities import as_built, cache_utils, traits, vllm
 from kvpatch.sim.config import make_config
-from kvpatch.sim.connectors import (
-    offload_report,
-    offloads,
-    simple_offload_report,
-    transfer_config,
-)
 from kvpatch.sim.layers import groups_of
 from kvpatch.sim.layout import Layout
 from kvpatch.sim.startup import Plan, make_scheduler, plan_pool
@@ -69,7 +64,7 @@ class NullWorker:
         """The token that a request's reply repeats, if not REPLY_TOKEN."""
         self.blocks_loaded = 0
         self.blocks_stored = 0
-        self._offloads = offloads(simulator.scheduler)
+        self._offloads = connectors.offloads(simulator.scheduler)
         self._stores: dict[int, Any] = {}
         self._last_jobs: Any = None
 
@@ -77,7 +72,7 @@ class NullWorker:
         loads, stores, self._stores = jobs.load_jobs, self._stores, jobs.store_jobs
         self.blocks_loaded += sum(len(j.dst_spec.block_ids) for j in loads.values())
         self.blocks_stored += sum(len(j.src_spec.block_ids) for j in stores.values())
-        return offload_report(self._scheduler, loads, stores)
+        return connectors.offload_report(self._scheduler, loads, stores)
 
     def sample(self, name: str, count: int) -> list[int]:
         """Return a request's next tokens."""
@@ -95,7 +90,7 @@ class NullWorker:
         if self._offloads:
             return step_result(sampled, self._transfer(jobs))
         earlier, self._last_jobs = self._last_jobs, jobs
-        return step_result(sampled, simple_offload_report(jobs, earlier))
+        return step_result(sampled, connectors.simple_offload_report(jobs, earlier))
 
 
 @functools.cache
@@ -166,7 +161,7 @@ class Simulator:
             config.cache_config.prefix_cache_retention_interval = None
         if connector:
             config.kv_transfer_config = vllm("config").KVTransferConfig(
-                **transfer_config(connector, connector_settings),
+                **connectors.transfer_config(connector, connector_settings),
                 kv_load_failure_policy=load_failure_policy,
             )
         plan = self._plan(groups or groups_of(layout))
@@ -252,7 +247,7 @@ class Simulator:
                     raise Stalled(f"requests {', '.join(requests)} are stuck")
         while self._in_flight and not requests:
             self._deliver()
-        if not requests and offloads(self.scheduler):
+        if not requests and connectors.offloads(self.scheduler):
             self._finish_stores()
 
     def _finish_stores(self) -> None:

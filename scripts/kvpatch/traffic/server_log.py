@@ -32,6 +32,7 @@ _RATE_WINDOW = 1000
 _SHORTEST_CUT = 64
 """A shorter prompt may well have a token for each character."""
 _ADAPTER = re.compile(r"lora_request: \w+\(lora_name=('.*?'),")
+_MAX_TOKENS = re.compile(r" max_tokens=(\d{1,10})")
 _MEDIA = re.compile('"type": ?"(input_)?(image|audio|video|file|document)')
 # The engine's name for a request is the client's, with a prefix and a number.
 _PREFIX, _NUMBER = re.compile(r"^(chat)?cmpl-"), re.compile(r"[-_]\d+$")
@@ -42,6 +43,7 @@ class _Request(msgspec.Struct, gc=False):
     line: int
     """Of its prompt."""
     scope: Scope
+    max_tokens: int | None
     reply_lines: list[int]
     is_ambiguous: bool = False
     """Another with its name was still waiting for a reply."""
@@ -93,7 +95,8 @@ class ServerLog:
                 ids[line] = _token_ids(logged.partition(", prompt_embeds")[0])
         for entry, request in requests.items():
             prompt = ids[request.line]
-            reply = Reply([token for n in request.reply_lines for token in ids[n]])
+            tokens = [token for n in request.reply_lines for token in ids[n]]
+            reply = Reply(tokens, cut_off=len(tokens) == request.max_tokens)
             if (rate := self._rate_of(entry)) is not None:
                 reply.cached = rate * len(prompt)
             yield Record(
@@ -159,7 +162,10 @@ class ServerLog:
             return None
         if not rest.startswith("SamplingParams(n=1,"):
             self._ledger.remark("Requests with n above 1, replayed once")
-        request = _Request(line, self._scope(name, rest), [])
+        limit = _MAX_TOKENS.search(rest)
+        request = _Request(
+            line, self._scope(name, rest), int(limit[1]) if limit else None, []
+        )
         if (namesake := self._by_name.get(name)) and not namesake.reply_lines:
             request.is_ambiguous = True
         self._by_name[name] = request

@@ -93,10 +93,13 @@ class Writer:
 
 
 def usual_end(records: list[Record]) -> set[int]:
-    """With no tokenizer, the end-of-turn token is that on which most replies end."""
-    replies = (record.reply.content for record in records)
+    """With no tokenizer, the end-of-turn token is that on which most replies end.
+
+    Where the trace tells which were cut off, any other one is enough to show it.
+    """
+    replies = [record.reply.content for record in records if not record.reply.cut_off]
     lasts = Counter(reply[-1] for reply in replies if reply and isinstance(reply, list))
-    least = max(lasts.total() / 2, _LEAST_ENDINGS)
+    least = max(lasts.total() / 2, _LEAST_ENDINGS * (len(replies) == len(records)))
     return {token for token, count in lasts.items() if count >= least}
 
 

@@ -1,7 +1,7 @@
 """Our linters on our code, and upstream's on the lines that patches add."""
 
 import difflib
-import importlib.util
+import importlib.resources
 import json
 import os
 import re
@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from kvpatch.clashes import clashes, sources_in
-from kvpatch.files import cache_dir
+from kvpatch.files import cache_dir, cached
 from kvpatch.git import Git
 from kvpatch.maintainer.changes import Change
 from kvpatch.maintainer.work import export_series
@@ -19,7 +19,7 @@ from kvpatch.pins import Pin
 from kvpatch.series import split_name
 from kvpatch.stock import STOCK
 from rig.checks.jobs import Result
-from rig.paths import ROOT, SCRATCH
+from rig.paths import ROOT
 
 
 def check_ours() -> Result:
@@ -153,12 +153,12 @@ def _mypy(pin: Pin, change: Change) -> list[str]:
 
 def _hook_packages() -> Path:
     """Return a folder with pydantic alone, as in upstream's pre-commit hook."""
-    folder = SCRATCH / "mypy-packages"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("pydantic", "pydantic_core"):
-        spec = importlib.util.find_spec(name)
-        assert spec and spec.origin
-        draft = folder / f".{name}-{os.getpid()}"
-        draft.symlink_to(Path(spec.origin).parent)
-        draft.replace(folder / name)
-    return folder
+    names = "pydantic", "pydantic_core"
+    packages = {name: str(importlib.resources.files(name)) for name in names}
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        for name, place in packages.items():
+            (folder / name).symlink_to(place)
+
+    return cached("mypy", "packages", packages, write)

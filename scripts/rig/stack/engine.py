@@ -145,6 +145,6 @@ class Stack(Engine):
             self.shut_down()
         # The ranks of an engine that failed would outlive it.
         with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self._side.pid).children():
-                child.terminate()
+            for child in psutil.Process(self._side.pid).children(recursive=True):
+                child.kill()
         super().close()

@@ -16,10 +16,13 @@ from kvpatch.installer.sandbox import sandbox
 from kvpatch.installer.survey import State, survey
 from kvpatch.maintainer.work import export_series, import_series
 from kvpatch.pins import Tier, all_pins
-from kvpatch.series import UPSTREAM_STATUS, Severity, all_names, closure, read_series
+from kvpatch.series import Severity, all_names, closure, read_series
 from kvpatch.stock import BRANCH, STOCK, stock_repo
 
 PINS = all_pins()
+UPSTREAM_STATUS = re.compile(
+    r"Pending|Fixed upstream in \d+(\.\d+)+|Not for upstream \(.+\)"
+)
 each_pin = pytest.mark.parametrize("pin", PINS, ids=lambda pin: pin.version)
 SLOW_BUT_THE_MAIN = [
     pytest.param(pin, id=pin.version, marks=[pytest.mark.slow] * (pin != PINS[0]))

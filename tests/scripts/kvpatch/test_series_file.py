@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from test_real_series import UPSTREAM_STATUS
 from tiny_vllm import NAMES, PATCHED, ROOT, SUBJECTS, code, holds
 
 from kvpatch.errors import Exit
-from kvpatch.series import UPSTREAM_STATUS
 
 PLAIN = "fix-core.patch\nfix-pool.patch\nfeature.patch\n"
 

@@ -28,7 +28,7 @@ import sys
 from pathlib import Path
 from kvpatch.pins import get_pin
 from rig.checks import lint, patches
-patches.SCRATCH = lint.SCRATCH = Path(sys.argv[2])
+patches.SCRATCH = Path(sys.argv[2])
 pin = get_pin()
 if sys.argv[1] == "lint":
     result = lint.check_series(pin, pin.work_tree)

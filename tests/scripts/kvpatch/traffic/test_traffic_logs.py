@@ -172,3 +172,12 @@ def saying(text):
 def test_a_log_of_litellms_that_lacks_the_prompt_is_refused(load, fields, problem):
     with pytest.raises(BadInput, match=f":1: .*LiteLLM.*{problem}"):
         load([{"call_type": "acompletion", "startTime": 1} | fields], json.dumps)
+
+
+@pytest.mark.parametrize(("limit", "ends"), [(3, (1,)), (16, ())])
+def test_a_reply_that_stopped_before_its_limit_shows_the_end_token(load, limit, ends):
+    log = []
+    for name, reply in {"a": [4, 5, 6], "b": [4, 5, 7], "c": [4, 9]}.items():
+        log += asked(name, [1, 9, 2]) + answered(name, reply)
+    log = [line.replace("seed=None", f"max_tokens={limit}, seed=None") for line in log]
+    assert load(log).workload.calls[0].message_ends == ends
