@@ -30,13 +30,10 @@ class Plans:
         self.notes: list[str] = []
         """On the traffic."""
 
-    def _descriptions(self, default: Iterable[str]) -> dict[str, Description]:
+    def descriptions(self, default: Iterable[str]) -> dict[str, Description]:
         found = self._given or layouts.describe_all(default, self._dense)
         self.layouts |= {name: x.layout for name, x in found.items()}
         return found
-
-    def layouts_or(self, default: Iterable[str]) -> dict[str, Layout]:
-        return {name: x.layout for name, x in self._descriptions(default).items()}
 
     def _trace(self, path: Path) -> trace.Trace:
         args = self._args
@@ -80,7 +77,7 @@ class Plans:
         self, default_pools: Callable[[Workload], list[int]]
     ) -> Iterator[tuple[prefill.Case, list[int], list[int]]]:
         """Yield each workload on each layout, with its pools and its tiers."""
-        args, described = self._args, self._descriptions(layouts.FOR_PREFILL)
+        args, described = self._args, self.descriptions(layouts.FOR_PREFILL)
         for workload, share in self._workloads():
             pools = {
                 name: _tokens(args.pool_size, "--pool-size", name, x, share)

@@ -62,10 +62,7 @@ def replay(job: Job) -> Outcome:
     """Runs in a `Side`. The pool and the tier start full of unrelated prompts."""
     tier = cpu_offload(job.tier_blocks) if job.tier_blocks else {}
     simulator = Simulator(job.layout, **tier)
-    built = simulator.layout
-    simulator.layout = replace(built, num_blocks=max(built.num_blocks, job.tier_blocks))
-    simulator.fill_pool()
-    simulator.layout = built
+    simulator.fill_pool(job.tier_blocks)
     found = _replayer(job.workload).run(simulator, in_flight=job.in_flight)
     simulator.drain()
     if job.in_flight == 1:

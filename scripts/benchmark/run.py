@@ -12,8 +12,7 @@ from benchmark.sides import Sides
 from kvpatch.files import cache_dir, replace_file
 from kvpatch.pins import Pin, get_pin
 from kvpatch.traffic.files import BadInput
-from rig import kernels, preload, trees
-from rig.environment import side_on
+from rig import environment, kernels, trees
 from rig.paths import ROOT
 
 PAGE = ROOT / "docs" / "benchmark.md"
@@ -27,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     plans = Plans(args, pin.version in layouts.DENSE_BY_DEFAULT)
     makers = {"prefill": plans.cases, "offload": plans.tiers}
     cases = {part: makers[part]() for part in args.part if part in makers}
-    loaded = plans.layouts_or(layouts.FOR_LOAD) if "load" in args.part else {}
+    loaded = plans.descriptions(layouts.FOR_LOAD) if "load" in args.part else {}
     try:
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -45,14 +44,17 @@ def run(args: argparse.Namespace) -> int:
         if part in cases:
             return prefill.measure(sides, cases[part], cache), len(cases[part])
         if part == "load":
-            return load.measure(sides, loaded, args.aged, args.repeats), None
+            return load.measure(
+                sides, {n: x.layout for n, x in loaded.items()}, args.aged, args.repeats
+            ), None
         if part == "ttft":
             return ttft.measure(*paths, kernels.build(pin), args.repeats), None
         return search.measure(sides, seeds, part == "tier-search", cache), len(seeds)
 
-    preload.libraries()
+    environment.preload()
     tables: list[report.Table] = []
-    with side_on(paths[0]) as stock, side_on(paths[1]) as patched:
+    stock, patched = map(environment.side_on, paths)
+    with stock, patched:
         sides = Sides(stock, patched)
         for name, layout in plans.layouts.items():
             sides.require(name, layout)

@@ -15,11 +15,8 @@ class File:
     data: bytes
     executable: bool = False
 
-    @property
-    def git_mode(self) -> str:
-        return "100755" if self.executable else "100644"
 
-
+_MODES = {False: "100644", True: "100755"}
 Files = dict[str, File | None]
 """Contents by path from the tree's root. None is a file that doesn't exist."""
 
@@ -50,7 +47,7 @@ def stage(git: Git, files: Mapping[str, File | None]) -> None:
             copy.write_bytes(file.data if file else b"")
         blobs = git("hash-object", "-w", "--no-filters", "--", *copies).split()
     entries = (
-        f"{file.git_mode if file else 0} {blob}\t{path}\0"
+        f"{_MODES[file.executable] if file else 0} {blob}\t{path}\0"
         for (path, file), blob in zip(files.items(), blobs, strict=True)
     )
     git("update-index", "-z", "--index-info", stdin=os.fsencode("".join(entries)))
@@ -66,7 +63,7 @@ def files_at(git: Git, tree: str, paths: Sequence[str], smudge: bool = False) ->
     else:
         blobs = _read_blobs(git, [entry[2] for entry in entries])
     for (mode, _, _, path), data in zip(entries, blobs, strict=True):
-        files[path] = File(data, mode == "100755")
+        files[path] = File(data, mode == _MODES[True])
     return files
 
 

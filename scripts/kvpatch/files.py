@@ -11,8 +11,6 @@ from pathlib import Path
 
 from kvpatch.errors import BadSeries, note
 
-TEMP_SUFFIX = ".kvpatch-tmp"
-
 
 def cache_dir() -> Path:
     """Return the folder for downloads and other files that can be made again."""
@@ -56,7 +54,7 @@ def cached(kind: str, name: str, recipe: object, write: Callable[[Path], None]) 
 
 def temp_path(path: Path) -> Path:
     """Return where `path` is prepared. The name is fixed: hold a lock to use it."""
-    return path.with_name(f".{path.name}{TEMP_SUFFIX}")
+    return path.with_name(f".{path.name}.kvpatch-tmp")
 
 
 def write_new(path: Path, data: bytes) -> None:

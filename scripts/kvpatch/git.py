@@ -15,7 +15,8 @@ from kvpatch.errors import Conflict, Unavailable
 
 AUTHOR_NAME = "vllm-kv-patches"
 AUTHOR_EMAIL = "vllm-kv-patches@example.invalid"
-DATE = "2026-01-01T00:00:00+0000"
+PROJECT = {"NAME": AUTHOR_NAME, "EMAIL": AUTHOR_EMAIL}
+_FIXED = PROJECT | {"DATE": "2026-01-01T00:00:00+0000"}
 
 _ISOLATED = {
     "GIT_CONFIG_GLOBAL": os.devnull,
@@ -23,12 +24,7 @@ _ISOLATED = {
     "GIT_ATTR_NOSYSTEM": "1",
     "HOME": os.devnull,
     "XDG_CONFIG_HOME": os.devnull,
-    "GIT_AUTHOR_NAME": AUTHOR_NAME,
-    "GIT_AUTHOR_EMAIL": AUTHOR_EMAIL,
-    "GIT_AUTHOR_DATE": DATE,
-    "GIT_COMMITTER_NAME": AUTHOR_NAME,
-    "GIT_COMMITTER_EMAIL": AUTHOR_EMAIL,
-    "GIT_COMMITTER_DATE": DATE,
+    **{f"GIT_{r}_{k}": _FIXED[k] for r in ("AUTHOR", "COMMITTER") for k in _FIXED},
 }
 # Hooks and `git rebase --exec` export these, and they would override `cwd`.
 _LOCATION = {

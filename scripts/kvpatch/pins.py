@@ -104,5 +104,4 @@ def pins_by_age() -> list[Pin]:
 def pins_near(pin: Pin) -> list[Pin]:
     """Return every pin: this one, then by distance, the newer of two first."""
     pins = pins_by_age()[::-1]
-    place = [other.version for other in pins].index(pin.version)
-    return sorted(pins, key=lambda other: abs(pins.index(other) - place))
+    return sorted(pins, key=lambda other: abs(pins.index(other) - pins.index(pin)))

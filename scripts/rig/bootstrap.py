@@ -22,7 +22,6 @@ from kvpatch.files import cache_dir, locked
 from kvpatch.pins import pins_by_age
 from rig.paths import SCRIPTS, bytecode_dir
 
-OLDEST_PYTHON = (3, 11)
 TORCH = "torch==2.13.0"
 UV = "uv==0.13.15"
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
@@ -80,11 +79,8 @@ def _install(venv: Path, python: Path) -> None:
     newest = pins_by_age()[-1].version
     pip = (python, "-m", "pip", "--disable-pip-version-check")
     if not (python.exists() and (venv / "bin" / "pip").exists()):
-        if sys.version_info[:2] < OLDEST_PYTHON:
-            raise Unavailable(
-                f"vLLM needs Python {OLDEST_PYTHON[0]}.{OLDEST_PYTHON[1]} or later: "
-                "run this script with such an interpreter"
-            )
+        if sys.version_info[:2] < (3, 11):
+            raise Unavailable("vLLM needs Python 3.11 or later: run this with one")
         with step(f"creating {venv}"):
             python.unlink(missing_ok=True)
             _run(sys.executable, "-m", "venv", venv)

@@ -17,7 +17,7 @@ from kvpatch.pins import Pin, get_pin
 from kvpatch.series import read_series
 from kvpatch.sim import Group, Layout, Simulator
 from kvpatch.sim.simulator import REPLY_TOKEN
-from rig import bootstrap, environment, kernels, models, overlay, preload, trees
+from rig import bootstrap, environment, kernels, models, overlay, trees
 from rig.engine import TOLERANCE, Engine, Reply
 from rig.server import Server
 from rig.stack import drafters
@@ -183,9 +183,8 @@ def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
         body = shlex.quote(json.dumps({"messages": [message], "max_tokens": 8}))
         print(f"curl -s {server.url}/v1/chat/completions \\")
         print(f"  -H 'Content-Type: application/json' -d {body}")
-        print(
-            "\nStock caches no prompt shorter than a block. Ctrl-C stops.", flush=True
-        )
+        print("\nStock caches no prompt shorter than a block.")
+        print("Ctrl-C stops the server.", flush=True)
         try:
             server.wait()
         except KeyboardInterrupt:
@@ -196,7 +195,7 @@ def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
 def _demo(version: str | None, no_engine: bool) -> int:
     pin = get_pin(version)
     bootstrap.enter()
-    preload.libraries()
+    environment.preload()
     layout = (
         f"Full and sliding-window attention, window {models.WINDOW}, block {BLOCK}."
     )

@@ -195,7 +195,7 @@ class Engine(Logged):
     """Has the methods of its `host`, which runs in a process of its own.
 
     `options` are LLM's own. If this process has not imported vLLM the engine is
-    forked from it, so `preload.libraries()` speeds up each start.
+    forked from it, so `environment.preload()` speeds up each start.
     """
 
     host = Host

@@ -1,13 +1,33 @@
 """The environment in which a vLLM source tree runs on a CPU, offline."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
+from kvpatch import side
 from kvpatch.files import cache_dir
-from kvpatch.side import Side
 from rig import bootstrap, hub, overlay
 from rig.paths import SCRIPTS, bytecode_dir
+
+_LIBRARIES = (
+    "torch._inductor.pattern_matcher",
+    "torch.distributed.tensor",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.processing_auto",
+    "transformers.models.auto.tokenization_auto",
+    "aiohttp",
+    "anthropic",
+    "compressed_tensors",
+    "mistral_common.tokens.tokenizers.mistral",
+    "openai.types.chat",
+    "openai.types.responses",
+    "openai_harmony",
+    "xgrammar",
+    "pytest",
+)
 
 
 def variables(tree: Path | None, kernels: Path | None = None) -> dict[str, str]:
@@ -50,11 +70,11 @@ def activate(tree: Path, kernels: Path | None = None) -> None:
     overlay.assert_tree()
 
 
-def side_on(tree: Path) -> Side:
+def side_on(tree: Path) -> side.Side:
     """Return a process that imports vLLM from `tree`."""
-    side = Side()
-    side.call(activate, tree)
-    return side
+    process = side.Side()
+    process.call(activate, tree)
+    return process
 
 
 def send_output_to(log: Path) -> None:
@@ -65,3 +85,14 @@ def send_output_to(log: Path) -> None:
     # Fresh objects: the old ones may be a parent's pytest capture.
     sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+
+
+def preload() -> None:
+    """Import the libraries under vLLM, but not vLLM, for forks to share."""
+    # Some of them read the offline and thread settings as they load, and Triton
+    # decides then whether its own library can be interpreted.
+    with mock.patch.dict(os.environ, variables(None), TRITON_INTERPRET="1"):
+        side.preload(*_LIBRARIES)
+    # Forks then neither scan nor copy these objects.
+    gc.freeze()
+    atexit.register(gc.unfreeze)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import kernels, models, preload, trees
+from rig import environment, kernels, models, trees
 from rig.engine import Engine
 
 RETENTION = "prefix_cache_retention_interval"
@@ -16,7 +16,7 @@ def pin(tree):
 @pytest.fixture(scope="session")
 def start(tree, pin):
     """Return a function that starts a model, or its folder, on the tree under test."""
-    preload.libraries()
+    environment.preload()
 
     def start(model, *, tree=tree, kind=Engine, config=None, **options):
         folder = (

@@ -1,5 +1,7 @@
 """A streaming-input session beside Mamba, whose first turn ends on a stop token."""
 
+import copy
+import itertools
 import uuid
 
 import pytest
@@ -10,6 +12,7 @@ from rig.engine import TOP_LOGPROBS, Reply, top_logprobs
 from rig.stack.engine import Stack, StackHost
 
 pytestmark = pytest.mark.slow
+LIMIT = NEW_TOKENS + 3
 
 
 def answer(engine, name, prompt, max_tokens, stop_tokens):
@@ -30,10 +33,12 @@ def answer(engine, name, prompt, max_tokens, stop_tokens):
         name, {"prompt_token_ids": prompt}, params, ("generate",), resumable=True
     )
     request.external_req_id = name
-    engine.output_processor.add_request(request, None)
+    # Both sides extend the prompt in place, and in a server each has its own.
+    engine.output_processor.add_request(copy.deepcopy(request), None)
     engine.engine_core.add_request(request)
-    parts = []
+    parts, steps = [], itertools.count()
     while not (parts and parts[-1].finish_reason):
+        assert next(steps) < 100, "the turn never ends"
         parts += [output.outputs[0] for output in engine.step()]
     logprobs = [
         top_logprobs([entry.logprob for entry in step.values()])
@@ -64,10 +69,11 @@ def second_turn(start, tree):
         first, second = client.text(150), client.text(5)
         *kept, stop = client.cold(first).tokens
         assert stop not in kept
-        ended, warm = engine.session((first, 8, [stop]), (second, NEW_TOKENS, []))
+        # On 0.28.0 the first turn's limit holds for every turn.
+        ended, warm = engine.session((first, LIMIT, [stop]), (second, LIMIT, []))
         assert ended.tokens == [*kept, stop]
         assert engine.counters()["async_steps"]
-        return warm, client.cold(first + kept + second)
+        return warm, engine.cold(first + kept + second, LIMIT)
 
 
 def test_the_next_turn_gives_the_cold_output(start, tree):

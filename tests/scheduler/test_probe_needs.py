@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from kvpatch.check.probes import PROBES, needs, specs
+from kvpatch.check.probes import PROBES, needs, planning_faults
 from kvpatch.check.probes.registry import Kind
 from kvpatch.check.probes.subject import Subject
 from kvpatch.sim import Simulator
@@ -72,7 +72,7 @@ def needs_met_by_running(probe, monkeypatch):
     watch(Simulator, "__init__", of_simulator)
     watch(Simulator, "request", of_request)
     watch(Subject, "override", of_override)
-    watch(specs, "layer", of_layer)
+    watch(planning_faults, "layer", of_layer)
     watch(planner(), "get_kv_cache_groups", of_plan)
     with suppress(Exception):  # test_probes.py sees that each probe answers.
         probe.run()

@@ -117,7 +117,17 @@ def advise(args: Namespace) -> Report:
     weights, and changes nothing. Ends with the best row, and its trade.
     """
     with named_model(args.model, args.serve_flags, args.device) as model:
-        job = _with_layout(_job(args, model), args.layout)
+        job = Job(
+            "",
+            model,
+            memory=args.kv_cache_memory,
+            tokens=args.kv_cache_tokens,
+            fresh_pool=args.fresh_pool,
+            units=args.units,
+            trace=args.trace,
+            trace_options=options.from_flags(args),
+        )
+        job = _with_layout(job, args.layout)
         target = find_target(args.vllm, args.python)
         pin, stock, patched = overlays.stock_and_patched(target, args.pin)
         job = replace(
@@ -130,24 +140,6 @@ def advise(args: Namespace) -> Report:
     apply = command_for(same_vllm, "apply") if patched else None
     lines = [target.title(), *wording.lines(found, apply)]
     return Report(lines, fields, found.get("exit_code", Exit.OK))
-
-
-def _job(args: Namespace, model: Model) -> Job:
-    if args.trace and not os.path.isfile(args.trace):
-        problem = "there is no such file"
-        if os.path.exists(args.trace):
-            problem = "give a file, not a folder or a pipe: a trace is read twice"
-        raise UsageError(f"--trace {args.trace}: {problem}")
-    return Job(
-        "",
-        model,
-        memory=args.kv_cache_memory,
-        tokens=args.kv_cache_tokens,
-        fresh_pool=args.fresh_pool,
-        units=args.units,
-        trace=args.trace,
-        trace_options=options.from_flags(args),
-    )
 
 
 def _with_layout(job: Job, layout: str | None) -> Job:

@@ -16,12 +16,10 @@ from typing import Any
 from kvpatch.contents import Files, changed_files, files_at, read_file, stage
 from kvpatch.errors import Conflict, UsageError, note
 from kvpatch.files import replace_file
-from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git
+from kvpatch.git import PROJECT, Git
 from kvpatch.installer.record import dump_record, load_record, text
 from kvpatch.installer.swap import prune_folders, require_writable, swapping
 from kvpatch.target import Target
-
-_PROJECT = {"NAME": AUTHOR_NAME, "EMAIL": AUTHOR_EMAIL}
 
 
 @dataclass(frozen=True)
@@ -123,7 +121,7 @@ class Branch:
     ) -> list[str]:
         """Make a chain of commits that no ref points to yet."""
         roles = ["AUTHOR"] * as_project if self._identity() else ["AUTHOR", "COMMITTER"]
-        env = {f"GIT_{r}_{key}": v for r in roles for key, v in _PROJECT.items()}
+        env = {f"GIT_{r}_{key}": v for r in roles for key, v in PROJECT.items()}
         signed = self.git("config", "--type=bool", "--default=false", "commit.gpgSign")
         commits = []
         with self._spare_index() as git:

@@ -269,14 +269,15 @@ def propose(args: Namespace) -> Report:
     The branch starts at HEAD, and gets the patch and those that it requires. You are
     their author, and their messages lose this project's trailers.
     """
-    target = find_target(args.path, args.python)
-    if not target.is_checkout:
-        raise UsageError(f"{target.root} is not a git checkout: give your fork's PATH")
-    pin = get_pin(args.pin) if args.pin else nearest_pin(target.version())
-    wanted = choose(pin, [args.name], fixes=False, skip=())
-    branch = args.branch or name_of(args.name)
-    with locked(target.package):
-        outcome = Checkout(target).propose(branch, pin, wanted, args.signoff)
+    with _opened(args) as (target, tree):
+        if not isinstance(tree, Checkout):
+            raise UsageError(
+                f"{tree.root} is not a git checkout: give your fork's PATH"
+            )
+        pin = get_pin(args.pin) if args.pin else nearest_pin(target.version())
+        wanted = choose(pin, [args.name], fixes=False, skip=())
+        branch = args.branch or name_of(args.name)
+        outcome = tree.propose(branch, pin, wanted, args.signoff)
     rows = _rows(
         ("already there", outcome.unchanged),
         (State.FIXED.value, outcome.fixed_upstream),

@@ -268,8 +268,8 @@ class Simulator:
         """Return the hit that `prompt` would get. Nothing is allocated."""
         return self.manager.get_computed_blocks(self.request(prompt))[1]
 
-    def fill_pool(self) -> None:
-        """Serve one-off prompts until every block has been cached once."""
+    def fill_pool(self, num_blocks: int = 0) -> None:
+        """Serve one-off prompts until every block, or so many, has been cached once."""
         layout = self.layout
         length = layout.max_model_len - layout.spec_tokens - 2
         blocks = sum(
@@ -278,6 +278,6 @@ class Simulator:
             if group.kind != "mamba"
         )
         blocks = blocks or max(length // self.scheduler.block_size, 1)
-        for index in range(layout.num_blocks // blocks + 1):
+        for index in range(max(num_blocks, layout.num_blocks) // blocks + 1):
             self.serve([_FILLER + index] * length)
         self.hits.clear()

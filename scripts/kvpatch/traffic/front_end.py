@@ -67,17 +67,15 @@ def _generate(prompt: Any, *args: Any, **kwargs: Any) -> NoReturn:
     raise _Reached(prompt)
 
 
+def _problem(error: BaseException) -> dict[str, Any]:
+    """pydantic wraps vLLM's own words in a report."""
+    problems = getattr(error, "errors", None)
+    return problems()[0] if callable(problems) else {"msg": str(error), "loc": ()}
+
+
 def one_line(error: BaseException) -> str:
-    # pydantic wraps vLLM's own words in a report.
-    problems = getattr(error, "errors", None)
-    text = problems()[0]["msg"] if callable(problems) else str(error)
-    return " ".join(text.removeprefix("Value error, ").split())[:400] or repr(error)
-
-
-def _field_of(error: Exception) -> str:
-    problems = getattr(error, "errors", None)
-    place = problems()[0]["loc"] if callable(problems) else ()
-    return f"{place[0]}: " if place else ""
+    text = _problem(error)["msg"].removeprefix("Value error, ")
+    return " ".join(text.split())[:400] or repr(error)
 
 
 def app_state() -> Any:
@@ -192,5 +190,6 @@ class FrontEnd:
             parts = vllm("renderers.inputs.preprocess").extract_prompt_components
             return list(parts(self._model, reached.args[0]).token_ids or ())
         except Exception as error:  # The server makes an error response of any.
-            raise Refusal(_field_of(error) + one_line(error)) from None
+            field = map(str, _problem(error)["loc"][:1])
+            raise Refusal(": ".join([*field, one_line(error)])) from None
         raise Refusal(" ".join(answer.error.message.split())[:400])

@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from kvpatch.traffic.files import pieces
+from kvpatch.traffic.files import BadInput, pieces
 
 UNQUOTED = "[^'\"]*?"
 """Matches up to a message of vLLM's own. What a user wrote follows a quote."""
@@ -19,6 +19,10 @@ _OF_A_JSON_FORMATTER = re.compile(r'\{[^{]*"name": "vllm\.')
 
 
 def is_log(path: Path) -> bool:
+    """Refuses what can't be a trace at all."""
+    if not path.is_file():
+        problem = "give a file: a trace is read twice"
+        raise BadInput(path, problem if path.exists() else "there is no such file")
     start = itertools.islice(pieces(path, 1 << 16), _SNIFFED_LINES)
     for _, parts in itertools.groupby(start, lambda piece: piece[0]):
         _, line = next(parts)

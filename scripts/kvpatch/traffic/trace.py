@@ -33,8 +33,6 @@ class Trace:
 
 def load(path: Path, options: Options, source: Source | None = None) -> Trace:
     """Only a trace that holds text needs the `source` of a tokenizer, and vLLM."""
-    if path.exists() and not path.is_file():
-        raise BadInput(path, "give a file: a trace is read twice")
     ledger = Ledger(path)
     with ledger.blaming():
         sample = Sample(ledger, options, source)

@@ -13,7 +13,7 @@ from kvpatch.command import Command, whole_number
 from kvpatch.pins import Pin, Tier, all_pins, get_pin
 from kvpatch.series import read_series
 from kvpatch.side import CORES
-from rig import bootstrap, environment, preload, trees
+from rig import bootstrap, environment, trees
 from rig.checks import pytests, stages
 from rig.checks.jobs import Finished, Job, run_all
 from rig.paths import SCRATCH
@@ -111,7 +111,7 @@ def _run(jobs: list[Job], workers: int) -> int:
     start = time.monotonic()
     if not all(job.name.startswith("lint") for job in jobs):
         with bootstrap.step("importing vLLM's libraries"):
-            preload.libraries()
+            environment.preload()
             pytests.warm_up()
     logs = SCRATCH / "logs"
     logs.mkdir(parents=True, exist_ok=True)

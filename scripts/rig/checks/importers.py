@@ -20,7 +20,7 @@ def reached(tree: Path, changed: Collection[str]) -> list[str]:
     but for `tests/utils.py`, which starts whole servers.
     """
     sources = [path for path in changed if path.endswith(".py")]
-    modules = {_module(Path(path)) for path in sources}
+    prefixes = tuple(f"{_module(Path(path))}." for path in sources)
     classes = {
         node.name
         for path in sources
@@ -34,7 +34,9 @@ def reached(tree: Path, changed: Collection[str]) -> list[str]:
         module = _module(path)
         paths[module], names[module] = path, set(_names(path, text))
         stubs = {name.rpartition(".")[2] for name in _STUB.findall(text)}
-        if stubs & classes or any(modules & set(_parents(n)) for n in names[module]):
+        if stubs & classes or any(
+            f"{name}.".startswith(prefixes) for name in names[module]
+        ):
             found.add(module)
     while more := {
         module
@@ -47,12 +49,6 @@ def reached(tree: Path, changed: Collection[str]) -> list[str]:
 
 def _module(path: Path) -> str:
     return ".".join(path.with_suffix("").parts).removesuffix(".__init__")
-
-
-def _parents(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        name = name.rpartition(".")[0]
 
 
 def _names(path: Path, text: str) -> Iterator[str]:

@@ -52,7 +52,7 @@ def warm_up() -> None:
     gc.freeze()
 
 
-def ours(tree: Path | None, *paths: str) -> Outcomes:
+def ours(tree: Path, *paths: str) -> Outcomes:
     """Run suites of this project against `tree`."""
     return _run(tree, ROOT, [*paths, "-p", "no:cacheprovider", "--timeout=900"], None)
 
@@ -110,14 +110,11 @@ class _Recorder:
             self.record(report.nodeid, report.outcome)
 
 
-def _session(
-    tree: Path | None, cwd: Path, args: list[str], recorder: _Recorder
-) -> None:
+def _session(tree: Path, cwd: Path, args: list[str], recorder: _Recorder) -> None:
     import pytest
 
     os.chdir(cwd)
-    if tree:
-        environment.activate(tree)
+    environment.activate(tree)
     # Importing vLLM makes many objects and little garbage.
     gc.set_threshold(50_000)
     code = pytest.main([*_OPTIONS, *args], [recorder])
@@ -127,10 +124,10 @@ def _session(
 
 
 def _run(
-    tree: Path | None, cwd: Path, args: list[str], keep: Callable[[str], bool] | None
+    tree: Path, cwd: Path, args: list[str], keep: Callable[[str], bool] | None
 ) -> Outcomes:
     assert "vllm" not in sys.modules
-    print(f"\n=== pytest on {tree or 'no vLLM'}", flush=True)
+    print(f"\n=== pytest on {tree}", flush=True)
     with tempfile.TemporaryFile("w+") as file:
         child = fork(_session, tree, cwd, args, _Recorder(file, keep))
         _, status = os.waitpid(child, 0)

@@ -71,7 +71,7 @@ def _build_kernels(pin: Pin) -> Result:
     return Result(passed=1)
 
 
-def _suite(marks: str, tree: Path | None, *paths: str) -> Result:
+def _suite(marks: str, tree: Path, *paths: str) -> Result:
     having = partial(pytests.having, pytests.ours(tree, *paths, "-m", marks))
     result = Result(len(having(pytests.PASSED)), having(pytests.FAILED))
     if not result.passed and not result.failures and marks != SLOW:

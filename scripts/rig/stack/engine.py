@@ -126,7 +126,7 @@ class StackHost(Host):
 
 
 class Stack(Engine):
-    """`preload.libraries()` must come first.
+    """`environment.preload()` must come first.
 
     With `exports`, Mamba exports checkpoints from inside a forward pass, as on a GPU.
     """

@@ -13,7 +13,9 @@ def install() -> None:
     from vllm import _custom_ops
 
     if not isinstance(tl.sum, interpreter.InterpretedFunction):
-        raise RuntimeError("Triton was imported before preload.libraries() was called")
+        raise RuntimeError(
+            "Triton was imported before environment.preload() was called"
+        )
     _type_comparisons()
     _skip_repeated_work()
     # DFlash calls these two directly. The CPU's rms_norm takes no weight per layer.

@@ -29,7 +29,7 @@ def jobs_of(project, monkeypatch):
     jobs = []
     for name in (
         "bootstrap.enter",
-        "preload.libraries",
+        "environment.preload",
         "checks.pytests.warm_up",
         "trees.stock",
         "trees.patched",

@@ -9,11 +9,10 @@ from typing import Any
 from unittest import mock
 
 from kvpatch.check.probes.registry import Seen, crash, fault, require
-from kvpatch.check.probes.specs import attention, fp8, full, plan, sliding
 from kvpatch.sim import Layout, Simulator, startup
 from kvpatch.sim.capabilities import has_field, interface, planner, vllm
 from kvpatch.sim.config import make_config
-from kvpatch.sim.layers import spec_class, spec_of, specs_in
+from kvpatch.sim.layers import compression_field, layer, spec_class, spec_of, specs_in
 from kvpatch.sim.startup import scheduler_cache
 
 _DEEPSEEK: dict[str, Any] = {
@@ -23,6 +22,39 @@ _DEEPSEEK: dict[str, Any] = {
     "model_version": "deepseek_v4",
     "dtype": "uint8",
 }
+
+
+def attention(kind: str, page: int, window: int, **fields: Any) -> Any:
+    import torch
+
+    fields = {"num_kv_heads": 1, "head_size": 64, "dtype": "bfloat16", **fields}
+    fields["dtype"] = getattr(torch, fields["dtype"])
+    if "tokens_per_state" in fields:
+        fields[compression_field()] = fields.pop("tokens_per_state")
+    return layer(kind, window, block_size=page, **fields)
+
+
+def full(page: int, *, mla: bool = False, **fields: Any) -> Any:
+    return attention("mla" if mla else "full", page, 0, **fields)
+
+
+def sliding(page: int, window: int, *, mla: bool = False, **fields: Any) -> Any:
+    return attention("swa_mla" if mla else "swa", page, window, **fields)
+
+
+def fp8() -> dict[str, Any]:
+    """Return the fields of a quantized layer."""
+    return {"dtype": "uint8", "kv_quant_mode": interface().KVQuantMode.FP8_PER_TENSOR}
+
+
+def plan(
+    layers: dict[str, Any], *, hybrid: bool = True, layout: str = "LBNHC"
+) -> list[Any]:
+    """Return the groups that start-up would make of `layers`."""
+    config = make_config(Layout((), max_model_len=1 << 15))
+    config.scheduler_config.disable_hybrid_kv_cache_manager = not hybrid
+    config.cache_config.kv_cache_layout = layout
+    return planner().get_kv_cache_groups(config, dict(layers))
 
 
 def _changed_fields(one: Any) -> Seen:
@@ -133,9 +165,9 @@ def page_sized_by_first_layer() -> Seen:
     layer_cls = vllm("model_executor.layers.attention").Attention
     layers = {}
     for dtype in ("auto", "fp8"):
-        layers[dtype] = layer = layer_cls.__new__(layer_cls)
+        layers[dtype] = module = layer_cls.__new__(layer_cls)
         backend = SimpleNamespace(is_ssm=lambda: False, dtype=dtype)
-        vars(layer).update(kv_cache_dtype=dtype, attn_backend=backend)
+        vars(module).update(kv_cache_dtype=dtype, attn_backend=backend)
     config = SimpleNamespace(
         cache_config=SimpleNamespace(cache_dtype="fp8"),
         compilation_config=SimpleNamespace(static_forward_context=layers),
