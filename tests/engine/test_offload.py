@@ -207,7 +207,7 @@ def test_lost_loads_are_noticed(engine, client):
 def test_preempted_requests_resume_from_the_tier(start, kind):
     options = {"prefix_match_unit": UNIT, **CONNECTORS[kind], **TIGHT}
     # A pool in which a preempted request's blocks leave the device.
-    options["num_gpu_blocks_override"] = 15 + ((PIN, kind) == ("0.28.0", "simple"))
+    options["num_gpu_blocks_override"] = 18
     with start("nemotronh", kind=Stack, **options) as engine:
         client = Client(engine, "preempted")
         # Three fit, until their replies cross into another page.

@@ -18,6 +18,7 @@ NAMES = {words: name for name, words in vars(needs).items() if isinstance(words,
 # A probe may play a connector's part itself, by the calls that one would make.
 MAY_BE_PLAYED = needs.CONNECTORS | {
     needs.CONNECTOR,
+    needs.MULTI,
     needs.NIXL_HOST_BUFFER,
     needs.NIXL_READ_BACK,
 }

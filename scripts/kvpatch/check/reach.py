@@ -83,6 +83,7 @@ def _of_transfer_config(fields: Mapping[str, Any]) -> set[str]:
     meets = {
         needs.NIXL_HOST_BUFFER: fields.get("kv_buffer_device") == "cpu",
         needs.NIXL_READ_BACK: extra.get("bidirectional_kv_xfer"),
+        needs.MULTI: extra.get("connectors"),
     }
     found = {need for need, is_met in meets.items() if is_met}
     if fields.get("kv_connector_module_path"):  # It may build on any of vLLM's.

@@ -1,4 +1,4 @@
-"""Faults of OffloadingConnector's CPU tier, and of the events that routers read."""
+"""Faults of the CPU tiers, and of the events that routers read."""
 
 from typing import Any
 from unittest import mock
@@ -7,7 +7,7 @@ from kvpatch.check.probes.registry import Seen, fault, require
 from kvpatch.check.probes.subject import DENSE, OTHER, Subject, full, mamba, sliding
 from kvpatch.sim import Group, traits
 from kvpatch.sim.capabilities import vllm
-from kvpatch.sim.connectors import cpu_offload
+from kvpatch.sim.connectors import cpu_offload, simple_offload
 
 
 @fault("offload-mamba-boundary", needs="OFFLOADING MAMBA", incidental="WINDOW PARTIAL")
@@ -93,6 +93,37 @@ def reset_stores_reused_blocks() -> Seen:
     require(bool(stored), "nothing is stored again")
     twice = len(stored) - len(set(stored))
     return twice > 0, f"{twice} blocks are stored for two positions"
+
+
+@fault("offload-foreign-loads", needs="OFFLOADING MULTI")
+def load_overtakes_store() -> Seen:
+    """Another connector loads into a block that is still being stored: wrong KV."""
+    engine = Subject(full(4), num_blocks=4, connect=cpu_offload(100))
+    engine.add(range(9))
+    require(bool(engine.stored_blocks(engine.step())), "nothing is offloaded")
+    # What MultiConnector does when it chooses another connector's offer.
+    connector = engine.scheduler.connector
+    told = connector.update_state_after_alloc
+    connector.get_num_new_matched_tokens = lambda *_: (8, True)
+    connector.update_state_after_alloc = lambda request, new, _: told(request, new, 0)
+    engine.add([OTHER] * 9)
+    flushed = engine.scheduler.schedule().kv_connector_metadata.jobs_to_flush
+    return not flushed, f"the load {'waits' if flushed else 'starts at once'}"
+
+
+@fault(
+    "simple-offload-dcp-state", needs="SIMPLE_OFFLOAD MAMBA DCP", incidental="PARTIAL"
+)
+def dcp_load_skips_state() -> Seen:
+    """With DCP, a hit from simple CPU offload loads no Mamba state: wrong output."""
+    settings: dict[str, Any] = {"retention": DENSE, "max_batched_tokens": 16}
+    engine = Subject(full(8), mamba(8), dcp=2, connect=simple_offload(50), **settings)
+    engine.run(range(33), max_tokens=4)
+    engine.forget()
+    engine.add(range(17))
+    loaded = len(engine.scheduler.schedule().kv_connector_metadata.load_gpu_blocks)
+    require(loaded > 0, "nothing comes back from the CPU")
+    return loaded == 1, f"{loaded} blocks are loaded for a page and a state"
 
 
 @fault("offload-session-table", needs="CONNECTOR STREAMING", incidental="OFFLOADING")

@@ -35,6 +35,21 @@ def decoder_lacks_window() -> Seen:
     return count < 9, f"{count} blocks are loaded for a window that spans 9"
 
 
+@fault(
+    "transfer-retained-tokens",
+    needs="CACHING CONNECTOR WINDOW DEEP_MTP",
+    incidental="NIXL",
+)
+def decoder_caches_unsent_block() -> Seen:
+    """Beside multi-module MTP, a decoder caches a block below the window that was
+    never sent: wrong KV."""
+    engine = Subject(full(16), sliding(16, 32), lookahead=4, connect=nixl())
+    request, _ = _start_load(engine, length=97, loaded=97)
+    held = len(engine.blocks(request, 1))
+    sent = engine.scheduler.connector.connector_scheduler.blocks_per_sw[1]
+    return sent < held, f"{sent} of its {held} blocks are sent"
+
+
 @fault("whole-prompt-state-load", needs="CONNECTOR MAMBA", incidental="NIXL")
 def state_loaded_at_prompt_end() -> Seen:
     """After a load of a whole prompt, its last token goes into Mamba's state a second
