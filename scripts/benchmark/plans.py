@@ -39,11 +39,11 @@ class Plans:
         args = self._args
         settings = options.from_flags(args)
         if args.tokenizer:  # vLLM renders the text.
-            flags = ("--chat-template", args.chat_template) * bool(args.chat_template)
-            source = Source(args.tokenizer, flags)
-            with environment.side_on(
-                args.tree or trees.stock(get_pin(args.pin))
-            ) as side:
+            template = args.chat_template
+            flags = ("--chat-template", template) if template else ()
+            tree = args.tree or trees.stock(get_pin(args.pin))
+            with environment.side_on(tree) as side:
+                source = Source(args.tokenizer, flags)
                 found = side.call(trace.load, path, settings, source)
         else:
             found = trace.load(path, settings)
@@ -122,12 +122,12 @@ def _of_blocks(
 
 
 def _tokens(
-    sizes: Any, flag: str, name: str, x: Description, share: float
+    sizes: Any, flag: str, name: str, described: Description, share: float
 ) -> list[int]:
     """Return the sizes in tokens. A sample of a trace gets its share of each."""
     tokens = {round(amount * share) for amount, in_bytes in sizes or () if not in_bytes}
     memory = [amount for amount, in_bytes in sizes or () if in_bytes]
-    if memory and "block_bytes" not in x.given:
+    if memory and "block_bytes" not in described.given:
         raise BadInput(name, f"a {flag} in GiB needs block_bytes=N here")
-    blocks = (amount // x.given["block_bytes"] for amount in memory)
-    return sorted(tokens.union(_of_blocks(blocks, x, share)))
+    blocks = (amount // described.given["block_bytes"] for amount in memory)
+    return sorted(tokens.union(_of_blocks(blocks, described, share)))

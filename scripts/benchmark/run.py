@@ -39,14 +39,13 @@ def run(args: argparse.Namespace) -> int:
     cache = None if args.no_cache else cache_dir() / "bench" / pin.sha256[:16]
     seeds = range(args.first_seed, args.first_seed + args.seeds)
 
-    def measure(part: str) -> tuple[Iterable[Any], int | None]:
+    def measure(sides: Sides, part: str) -> tuple[Iterable[Any], int | None]:
         """Return the part's rows as they come, and their number if that is known."""
         if part in cases:
             return prefill.measure(sides, cases[part], cache), len(cases[part])
         if part == "load":
-            return load.measure(
-                sides, {n: x.layout for n, x in loaded.items()}, args.aged, args.repeats
-            ), None
+            by_name = {name: plans.layouts[name] for name in loaded}
+            return load.measure(sides, by_name, args.aged, args.repeats), None
         if part == "ttft":
             return ttft.measure(*paths, kernels.build(pin), args.repeats), None
         return search.measure(sides, seeds, part == "tier-search", cache), len(seeds)
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         for name, layout in plans.layouts.items():
             sides.require(name, layout)
         for part in dict.fromkeys(args.part):
-            rows, total = measure(part)
+            rows, total = measure(sides, part)
             results[part] = list(tqdm(rows, part, total, leave=False, disable=None))
             for table in _MODULES[part].tables(results[part]):
                 tables.append(table)

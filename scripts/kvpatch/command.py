@@ -47,7 +47,8 @@ class Command(ArgumentParser):
         self, option: str, metavar: str, text: str, kind: Any = str, **more: Any
     ) -> None:
         """`kind` parses the value. The help gives the default, if there is one."""
-        text += " (default: %(default)s)" if more.get("default") else ""
+        if more.get("default") not in (None, []):
+            text += " (default: %(default)s)"
         self.add_argument(option, metavar=metavar, help=text, type=kind, **more)
 
     def names(self, option: str, text: str) -> None:

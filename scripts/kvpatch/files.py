@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,13 +43,21 @@ def cached(kind: str, name: str, recipe: object, write: Callable[[Path], None]) 
     folder = cache_dir() / kind / f"{name}-{key[:12]}"
     if folder.exists():
         return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with locked(folder.parent):
+    turn = folder.with_name(f".{folder.name}")  # Stays, for those who wait on it.
+    turn.mkdir(parents=True, exist_ok=True)
+    with locked(turn):
         if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                write(Path(scratch, name))
-                Path(scratch, name).rename(folder)
+            scratch = empty_folder(turn / "scratch")
+            write(scratch / name)
+            (scratch / name).rename(folder)
+            shutil.rmtree(scratch)
     return folder
+
+
+def empty_folder(path: Path) -> Path:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    return path
 
 
 def temp_path(path: Path) -> Path:

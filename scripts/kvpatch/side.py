@@ -52,10 +52,12 @@ class Side(ProcessPoolExecutor):
         return self.submit(function, *args).result()
 
     def close(self) -> None:
-        """End the process, even in the middle of a function."""
+        """End the process, even in the middle of a function. Waits for its forks."""
         for child in multiprocessing.active_children():
             if child.pid == self.pid:
                 child.kill()
+        if jobs := self._call_queue:  # type: ignore[attr-defined]
+            jobs.cancel_join_thread()  # Nobody will read what is left of them.
         # Wait for its threads: a later fork must not inherit a lock that they hold.
         self.shutdown(cancel_futures=True)
 

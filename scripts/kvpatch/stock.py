@@ -1,14 +1,13 @@
 """A pristine release as a cached git repository, and trees laid down from it."""
 
 import os
-import shutil
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvpatch.errors import BadSeries, Conflict, note
 from kvpatch.fetch import sdist_path
-from kvpatch.files import cached, locked, temp_path
+from kvpatch.files import cached, empty_folder, locked, temp_path
 from kvpatch.git import AUTHOR_EMAIL, AUTHOR_NAME, Git, complaint
 from kvpatch.pins import Pin
 from kvpatch.series import Patch
@@ -25,9 +24,9 @@ def stock_repo(pin: Pin) -> Path:
         note(f"unpacking {sdist.name}")
         repo.mkdir()
         git("init", "--quiet", "--bare", "--template=")
-        options = "--quiet", "--done", "--depth=0"
+        git("config", "pack.compression", "1")
         commit = b"".join(_as_commit(sdist, pin.version))
-        git("-c", "pack.compression=1", "fast-import", *options, stdin=commit)
+        git("fast-import", "--quiet", "--done", "--depth=0", stdin=commit)
 
     return cached("stock", pin.version, pin.sha256, write)
 
@@ -97,9 +96,7 @@ def open_tree(pin: Pin, dest: Path) -> Git:
         raise Conflict(f"{dest} is not a tree that kvpatch made: move it away")
     repo = stock_repo(pin)
     note(f"laying down {dest}")
-    temp = temp_path(dest)
-    shutil.rmtree(temp, ignore_errors=True)
-    temp.mkdir()
+    temp = empty_folder(temp_path(dest))
     git = Git(temp)
     git("clone", "--quiet", "--no-checkout", "--template=", repo, ".")
     git("remote", "remove", "origin")

@@ -114,5 +114,6 @@ def _run(*command: str | Path) -> str:
     env = os.environ | {"PYTHONPATH": str(SCRIPTS)}
     done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
     if done.returncode:
+        sys.stderr.write(done.stdout)
         raise Unavailable("the set-up failed: mend the error above and run again")
     return done.stdout.strip()

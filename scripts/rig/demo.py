@@ -19,7 +19,6 @@ from kvpatch.sim import Group, Layout, Simulator
 from kvpatch.sim.simulator import REPLY_TOKEN
 from rig import bootstrap, environment, kernels, models, overlay, trees
 from rig.engine import TOLERANCE, Engine, Reply
-from rig.server import Server
 from rig.stack import drafters
 from rig.stack.engine import Stack, offloading
 
@@ -159,14 +158,16 @@ def main() -> int:
         parser.error("the server stays on loopback, and --port goes before any --")
     if args.serve and args.no_engine:
         parser.error("--serve needs the engine")
-    if args.serve:
-        return _serve(args.pin, args.port, args.model or "gemma", flags)
-    return _demo(args.pin, args.no_engine)
-
-
-def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
-    pin = get_pin(version)
+    pin = get_pin(args.pin)
     bootstrap.enter()
+    if args.serve:
+        return _serve(pin, args.port, args.model or "gemma", flags)
+    return _demo(pin, args.no_engine)
+
+
+def _serve(pin: Pin, port: int, model: str, flags: list[str]) -> int:
+    from rig.server import Server  # It needs what the set-up installs.
+
     name, description = _SERVED[model]
     ours = [f"--block-size={BLOCK}", f"--prefix-match-unit={UNIT}"]
     options: dict[str, Any] = {"flags": ours + flags, "served_model_name": "tiny"}
@@ -192,9 +193,8 @@ def _serve(version: str | None, port: int, model: str, flags: list[str]) -> int:
         raise server.failure("it has stopped")
 
 
-def _demo(version: str | None, no_engine: bool) -> int:
-    pin = get_pin(version)
-    bootstrap.enter()
+def _demo(pin: Pin, no_engine: bool) -> int:
+    trees.stock(pin)
     environment.preload()
     layout = (
         f"Full and sliding-window attention, window {models.WINDOW}, block {BLOCK}."
@@ -222,8 +222,8 @@ def _demo(version: str | None, no_engine: bool) -> int:
         on_stack = partial(on_stack, tensor_parallel_size=2, **offloading())
         about.append("Two tensor-parallel ranks, behind CPU offload.")
     gap = max(gap, _compare(pin, on_stack, *about))
-    verdict = (
-        "Wrong: a warm reply is not" if gap > TOLERANCE else "Right: each warm reply is"
-    )
-    print(f"\n{verdict} within {TOLERANCE} of the same request sent cold.")
-    return int(gap > TOLERANCE)
+    if gap > TOLERANCE:
+        print(f"\nWrong: a warm reply is over {TOLERANCE} from the same request cold.")
+        return 1
+    print(f"\nRight: each warm reply is within {TOLERANCE} of the same request cold.")
+    return 0

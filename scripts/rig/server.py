@@ -60,7 +60,8 @@ class Server(Logged):
             start_new_session=True,
         )
         try:
-            self._client = self._connect()
+            self._wait_for_health()
+            self._client = Client(self.url)
         except BaseException:
             self.close()
             raise
@@ -94,11 +95,11 @@ class Server(Logged):
         logprobs = [top_logprobs(list(step.values())) for step in reply.logprobs]
         return Reply(reply.tokens, logprobs, reply.hit or 0, reply.seconds)
 
-    def _connect(self) -> Client:
+    def _wait_for_health(self) -> bytes:
         deadline = time.monotonic() + START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(Unavailable):
-                return Client(self.url)
+                return self.request("/health")
             time.sleep(0.2)
         raise self.failure("vllm serve did not start")
 

@@ -76,7 +76,8 @@ class Checkout(Branch):
         listing = self.git("ls-tree", "-r", "-z", "--name-only", self.head, "--", *tops)
         tracked = set(listing.split("\0"))
         kept = {path.partition("/")[0] for path in tracked}
-        new = {p for x in box.series for p in x.added_files if p.split("/")[0] in kept}
+        added = (path for patch in box.series for path in patch.added_files)
+        new = {path for path in added if path.partition("/")[0] in kept}
         lacking = set(extras) - tracked - new
         drift = Drift(self.target, box.series) if what_fits else None
         tree = tree or self._store(box, self.head)

@@ -89,12 +89,9 @@ class Survey:
     def outcome(self, files: list[str]) -> Outcome:
         """Return what taking those steps comes to."""
         new, had, fixed = map(self.names, (State.ABSENT, State.APPLIED, State.FIXED))
-        without = sorted(
-            {path for v in self.having(State.ABSENT) for path in v.without}
-        )
-        return Outcome(
-            new, had, files, [*self.found, *new], self.reasons, fixed, without
-        )
+        without = {path for v in self.having(State.ABSENT) for path in v.without}
+        on = [*self.found, *new]
+        return Outcome(new, had, files, on, self.reasons, fixed, sorted(without))
 
     @property
     def ways_round(self) -> str:

@@ -99,7 +99,8 @@ def usual_end(records: list[Record]) -> set[int]:
     """
     replies = [record.reply.content for record in records if not record.reply.cut_off]
     lasts = Counter(reply[-1] for reply in replies if reply and isinstance(reply, list))
-    least = max(lasts.total() / 2, _LEAST_ENDINGS * (len(replies) == len(records)))
+    enough = _LEAST_ENDINGS if len(replies) == len(records) else 1
+    least = max(lasts.total() / 2, enough)
     return {token for token, count in lasts.items() if count >= least}
 
 

@@ -44,7 +44,7 @@ def declare(parser: Command) -> None:
         ("--unit", "its --prefix-match-unit (default: from /metrics)"),
     ]:
         add(option, "TOKENS", text, whole_number(1, 1_000_000))
-    add("--seed", "SEED", "for the prompts (default: 0)", int, default=0)
+    add("--seed", "SEED", "for the prompts", int, default=0)
     add("--timeout", "SECONDS", "for each request", _positive, default=120)
     add("--time-limit", "SECONDS", "for all of them", _positive, default=3600)
     command.flag("--dry-run", "only say how many tokens it would send")

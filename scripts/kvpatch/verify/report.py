@@ -29,7 +29,9 @@ def lines(found: Judgement, block: int) -> list[str]:
         worst = max(c.distance for c in its)
         gap = f"{worst:.2g}" + " !" * (worst > scale.limit)
         times = f"{warm * 1000:.0f} ms, cold {cold * 1000:.0f} ms"
-        rows.append([kind, str(len(its)), *(counts if known else "???"), gap, times])
+        rows.append(
+            [kind, str(len(its)), *(counts if known else ["?"] * 3), gap, times]
+        )
     verdict = f"{found.verdict.value.capitalize()}: {found.reason}."
     scales = (
         f"Most cold runs differ by up to {scale.noise:.2g}, so the limit is "

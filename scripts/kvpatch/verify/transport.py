@@ -68,12 +68,12 @@ class Transport:
     def __init__(self, url: str, timeout: float, time_limit: float) -> None:
         self._root = _root_of(url)
         self.name = re.sub(r"//[^/]*@", "//", self._root)  # Without a password.
+        self._is_local = is_local(urlsplit(self._root).hostname or "")
         self._timeout = timeout
         self._deadline = time.monotonic() + time_limit
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            message = f"{KEY_VARIABLE} is not one line of ASCII: mend it"
-            raise UsageError(message)
+            raise UsageError(f"{KEY_VARIABLE} is not one line of ASCII: mend it")
 
     def call(
         self,
@@ -111,9 +111,7 @@ class Transport:
             headers=headers,
             auth=self._sign if self._key else None,
             # A proxy would see the key, and reach a machine other than the one meant.
-            proxies=dict(_NO_PROXIES)
-            if is_local(urlsplit(self._root).hostname or "")
-            else None,
+            proxies=dict(_NO_PROXIES) if self._is_local else None,
             timeout=2 * self._timeout,  # Only ends a thread that nobody waits for.
             stream=True,
             allow_redirects=False,

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from kvpatch.files import read_lines
 from kvpatch.git import Git
 from kvpatch.maintainer.changes import Change, function_of
 from kvpatch.series import read_series
@@ -69,9 +70,7 @@ def _check_beyond(stock: Path, patched: Path) -> Result:
     }
     folders = tuple(f"{folder}/" for suite in SUITES.values() for folder in suite)
     found = [f for f in importers.reached(stock, changed) if not f.startswith(folders)]
-    releases, *cleared = (
-        Path(__file__).with_name("cleared.txt").read_text().splitlines()
-    )
+    releases, *cleared = read_lines(Path(__file__).with_name("cleared.txt"))
     cleared = cleared if pin.version in releases.split() else []
     targets = [file for file in found if file in cleared]
     for file in found:

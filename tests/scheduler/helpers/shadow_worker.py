@@ -50,6 +50,8 @@ class Sequence:
     spans: list = field(default_factory=list)
     """[start, end) whose tokens attend to each other."""
     prefill_length: int = 0
+    handed_over_at: int = 0
+    """Where it starts in a pair of engines, which send only that token's window."""
     read_only: bool = False
     num_denoised: int = 0
 
@@ -68,6 +70,8 @@ class Sequence:
         prompt, params = list(request.prompt_token_ids), request.sampling_params
         extra = params.extra_args or {}
         self.seed = params.seed or 0
+        if extra.get("kv_transfer_params"):
+            self.handed_over_at = self.computed
         self.read_only = bool(extra.get("diffusion_read_only"))
         for feature in request.mm_features or ():
             start = feature.mm_position.offset
@@ -305,7 +309,8 @@ class ShadowWorker:
                 # in-tree speculator. The drop keeps rewrites above a hit.
                 if self.layout.eagle_drop:
                     redone = row.start - rewrites_from[row.seq.name]
-                reach = group.window - 1 + redone if group.window else row.start
+                below = min(redone, row.start - row.seq.handed_over_at)
+                reach = group.window - 1 + below if group.window else row.start
                 if group.kind == "chunked":
                     reach = row.start % group.window
                 self.read(row.seq, index, row.start - reach, row.valid)

@@ -10,6 +10,7 @@ from rig import demo
 @pytest.fixture
 def run(monkeypatch):
     """Return a function that gives the model and flags that a command line serves."""
+    monkeypatch.setattr(demo.bootstrap, "enter", lambda: None)
     monkeypatch.setattr(demo, "_serve", lambda pin, port, *served: served)
 
     def run(line):

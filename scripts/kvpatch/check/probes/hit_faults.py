@@ -120,7 +120,7 @@ def eagle_window_unverified() -> Seen:
     return hit > 0, f"without the page that proves it, the hit is {hit}"
 
 
-@fault("window-hit-reach", needs="CACHING WINDOW DEEP_MTP")
+@fault("window-hit-reach", needs="CACHING WINDOW DEEP_MTP", severity=Severity.LOST_HITS)
 def window_hit_too_short() -> Seen:
     """With multi-module MTP, a hit lacks a page that the manager retains below the
     window for a repeated prefill."""

@@ -126,6 +126,21 @@ def dcp_load_skips_state() -> Seen:
     return loaded == 1, f"{loaded} blocks are loaded for a page and a state"
 
 
+@fault("window-hit-reach", needs="SIMPLE_OFFLOAD WINDOW DEEP_MTP")
+def load_skips_retained_block() -> Seen:
+    """Beside multi-module MTP, a hit from simple CPU offload caches a block below the
+    window that it never loaded: wrong KV."""
+    layers = full(16), sliding(16, 32)
+    engine = Subject(*layers, retention=DENSE, lookahead=3, connect=simple_offload(50))
+    engine.run(range(150), max_tokens=4)
+    engine.forget()
+    request = engine.add(range(150))
+    loaded = engine.scheduler.schedule().kv_connector_metadata.load_gpu_blocks
+    require(bool(loaded), "nothing comes back from the CPU")
+    skipped = sum(block.block_id not in loaded for block in engine.blocks(request, 1))
+    return skipped > 0, f"{skipped} of the window's blocks are not loaded"
+
+
 @fault("offload-session-table", needs="CONNECTOR STREAMING", incidental="OFFLOADING")
 def session_stores_first_blocks() -> Seen:
     """After a streaming-input session's second input, a CPU tier stores its first

@@ -35,19 +35,16 @@ def decoder_lacks_window() -> Seen:
     return count < 9, f"{count} blocks are loaded for a window that spans 9"
 
 
-@fault(
-    "transfer-retained-tokens",
-    needs="CACHING CONNECTOR WINDOW DEEP_MTP",
-    incidental="NIXL",
-)
+@fault("unsent-window-blocks", needs="CACHING CONNECTOR WINDOW DEEP_MTP")
 def decoder_caches_unsent_block() -> Seen:
     """Beside multi-module MTP, a decoder caches a block below the window that was
     never sent: wrong KV."""
-    engine = Subject(full(16), sliding(16, 32), lookahead=4, connect=nixl())
-    request, _ = _start_load(engine, length=97, loaded=97)
+    engine = Subject(full(16), sliding(16, 32), lookahead=4)
+    request = engine.request(range(97))
+    request.kv_transfer_params = {"do_remote_prefill": True}
+    engine.manager.allocate_slots(request, 0, num_external_computed_tokens=97)
     held = len(engine.blocks(request, 1))
-    sent = engine.scheduler.connector.connector_scheduler.blocks_per_sw[1]
-    return sent < held, f"{sent} of its {held} blocks are sent"
+    return held > 3, f"it holds {held} blocks, of which 3 are sent"
 
 
 @fault("whole-prompt-state-load", needs="CONNECTOR MAMBA", incidental="NIXL")
