@@ -84,7 +84,6 @@ class Host:
         self.engine = LLM(str(model), **options).llm_engine
         overlay.assert_tree()
         self.scheduler = self.engine.engine_core.engine_core.scheduler
-        self.schedule = self.scheduler.schedule
 
     def pages(self) -> list[int]:
         """Return the page of each KV-cache group, in tokens."""
@@ -134,27 +133,6 @@ class Host:
 
     def take_drafts(self) -> dict[str, Drafts]:
         return {}
-
-    def abort_after(self, prompt: Tokens, num_steps: int) -> None:
-        """Run a request for some steps, and then end it as a disconnect does."""
-        from vllm import SamplingParams
-
-        name = uuid.uuid4().hex
-        sampling = SamplingParams(max_tokens=num_steps + 1, detokenize=False)
-        self.engine.add_request(name, {"prompt_token_ids": list(prompt)}, sampling)
-        for _ in range(num_steps):
-            self.engine.step()
-        self.engine.abort_request([name])
-
-    def drop_copies(self, drop: bool) -> None:
-        """Break, or mend, copy-on-write: the worker is not told of page copies."""
-
-        def schedule_without_copies(*args: Any, **kwargs: Any) -> Any:
-            output = self.schedule(*args, **kwargs)
-            output.kv_cache_block_copies = None
-            return output
-
-        self.scheduler.schedule = schedule_without_copies if drop else self.schedule
 
 
 def top_logprobs(values: Sequence[float]) -> list[float]:

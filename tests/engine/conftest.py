@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import pytest
+from meddling import MeddlingEngine
 
 from rig import environment, kernels, models, trees
-from rig.engine import Engine
 
 RETENTION = "prefix_cache_retention_interval"
 
@@ -18,7 +18,7 @@ def start(tree, pin):
     """Return a function that starts a model, or its folder, on the tree under test."""
     environment.preload()
 
-    def start(model, *, tree=tree, kind=Engine, config=None, **options):
+    def start(model, *, tree=tree, kind=MeddlingEngine, config=None, **options):
         folder = (
             model if isinstance(model, Path) else models.build(model, **config or {})
         )

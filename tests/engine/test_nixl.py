@@ -1,5 +1,6 @@
 """Prefill in one engine and decode in another, over NIXL on loopback."""
 
+import loopback_nixl
 import pytest
 from cold_and_warm import (
     CLEARLY_WRONG,
@@ -11,7 +12,7 @@ from cold_and_warm import (
     promised,
 )
 
-from rig.stack import drafters, nixl
+from rig.stack import drafters
 from rig.stack.engine import Stack
 
 pytestmark = pytest.mark.slow
@@ -29,10 +30,10 @@ def unit(request):
 def engines(start, unit):
     def side(name):
         options = {"speculative_config": drafters.dflash(), "prefix_match_unit": unit}
-        return start("nemotronh", kind=Stack, **options, **nixl.options(name))
+        return start("nemotronh", kind=Stack, **options, **loopback_nixl.options(name))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(nixl.library())
+        patch.syspath_prepend(loopback_nixl.library())
         with side("prefiller") as prefiller, side("decoder") as decoder:
             yield prefiller, decoder
             assert prefiller.addresses() == decoder.addresses() == {"127.0.0.1"}

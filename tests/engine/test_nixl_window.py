@@ -1,11 +1,11 @@
 """A sliding window over NIXL, where that of the last token starts a block early."""
 
+import loopback_nixl
 import pytest
 from cold_and_warm import CLEARLY_WRONG, NEW_TOKENS, PIN, Client, assert_same
 
 from rig import trees
 from rig.models import WINDOW
-from rig.stack import nixl
 from rig.stack.engine import Stack
 
 pytestmark = [
@@ -22,10 +22,10 @@ def disaggregate(start, tree):
 
     def side(name):
         options = {"tree": tree, "kind": Stack, "block_size": PAGE}
-        return start("gemma3", **options, **nixl.options(name))
+        return start("gemma3", **options, **loopback_nixl.options(name))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(nixl.library())
+        patch.syspath_prepend(loopback_nixl.library())
         with side("prefiller") as prefiller, side("decoder") as decoder:
             client = Client(decoder, "window")
             prompt = client.text(LENGTH)

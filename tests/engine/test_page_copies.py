@@ -18,7 +18,7 @@ def test_dropping_the_copies_is_noticed(start, model):
         client = Client(engine, model)
         prompt = client.text(1000)
         client.send(prompt)
-        engine.drop_copies(True)
+        engine.drop_copies()
         assert client.distances(prompt)[0] > CLEARLY_WRONG
 
 

@@ -33,8 +33,7 @@ class Client:
         self.model = model or next(iter(lengths))
         if self.model not in lengths:
             choices = one_line(" or ".join(lengths))
-            message = f"{self.name} has no {model}: use --model {choices}"
-            raise UsageError(message)
+            raise UsageError(f"{self.name} has no {model}: use --model {choices}")
         # An adapter states none, and has that of its base model.
         self.max_length = lengths[self.model] or max(lengths.values()) or math.inf
         self._states_hits = False

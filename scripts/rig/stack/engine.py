@@ -55,6 +55,7 @@ class StackHost(Host):
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
         super().__init__(model, options)
         self.counts = Counter[str]()
+        self.schedule = self.scheduler.schedule
         self.scheduler.schedule = self.schedule_and_count
         publisher = self.scheduler.kv_event_publisher
         self.publish, publisher.publish = publisher.publish, self.publish_and_count
