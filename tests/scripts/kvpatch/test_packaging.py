@@ -1,5 +1,6 @@
 """kvpatch as users install it: with pip, from a wheel and from a git URL."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from kvpatch.pins import get_pin
 
 
 def pip(*args):
-    subprocess.run([sys.executable, "-m", "pip", "--quiet", *args], check=True)
+    env = os.environ | {"PYTHONPATH": ""}  # Or the tree under test counts as installed.
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *args], check=True, env=env)
 
 
 @pytest.fixture(scope="module")
