@@ -51,6 +51,8 @@ def test_read_puts_each_window_block_at_its_position(
     output = scheduler.schedule()
 
     table = output.scheduled_new_reqs[0].block_ids[1]
-    read = output.kv_connector_metadata.reqs_to_recv[request.request_id]
+    metadata = output.kv_connector_metadata
+    assert isinstance(metadata, moriio_connector.MoRIIOConnectorMetadata)
+    read = metadata.reqs_to_recv[request.request_id]
     assert read.remote_block_ids[1] == positions[-3:]
     assert read.local_block_ids[1] == [table[i] for i in positions[-3:]]
