@@ -91,7 +91,7 @@ def tree():
 
 @pytest.fixture
 def users_environment():
-    """The variables that this run started with, before it chose a tree."""
+    """The variables that pytest started with: under `scripts/test`, the rig's too."""
     return USERS_ENVIRONMENT
 
 

@@ -60,10 +60,12 @@ def fault(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def trained(start, fault, users_environment):
+def trained(start, fault):
     """Return a function that serves published weights as a window model."""
+    # The rig runs offline. This download alone goes out, into the rig's model cache.
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
     command = [sys.executable, "-c", DOWNLOAD]
-    folder = subprocess.check_output(command, env=users_environment, text=True)
+    folder = subprocess.check_output(command, env=online, text=True)
 
     def serve(window, block):
         layers = ["sliding_attention", "full_attention"] * 15
