@@ -54,7 +54,7 @@ def pin_jobs(
         yield Job(f"core {version}", partial(_suite, marks, tree, *tests), 350)
     if "upstream" in stages:
         stock = trees.stock(pin)
-        for suite in upstream.SUITES if full else ["core"]:
+        for suite in upstream.SUITES:
             run = partial(upstream.check, suite, stock, tree)
             cost = 80 if suite == "connectors" else 20
             yield Job(f"upstream {version} {suite}", run, cost)

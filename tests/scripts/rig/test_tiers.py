@@ -11,7 +11,9 @@ import yaml
 from rig.checks import cli
 from rig.paths import ROOT
 
-FOR_FIXES = {"lint 0.9", "core 0.9", "upstream 0.9 core", "patches 0.9"}
+FOR_FIXES = {"lint 0.9", "core 0.9", "patches 0.9"} | {
+    f"upstream 0.9 {suite}" for suite in ("core", "connectors", "offload", "beyond")
+}
 
 
 @pytest.fixture
